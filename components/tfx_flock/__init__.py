@@ -1,0 +1,54 @@
+"""Drop-in TFX Tuner and Trainer that run on local processes, Vertex AI or Kubernetes.
+
+Importing this package loads nothing heavy: each name is imported when it is first used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tfx_flock.errors import ConfigError as ConfigError
+    from tfx_flock.errors import DataError as DataError
+    from tfx_flock.errors import FlockError as FlockError
+    from tfx_flock.errors import JobError as JobError
+    from tfx_flock.errors import JournalError as JournalError
+    from tfx_flock.settings.backend import Local as Local
+    from tfx_flock.settings.work import Replicas as Replicas
+    from tfx_flock.settings.work import Search as Search
+    from tfx_flock.trainer.component import Trainer as Trainer
+    from tfx_flock.trainer.executor import TrainerExecutor as TrainerExecutor
+    from tfx_flock.tuner.component import Tuner as Tuner
+    from tfx_flock.tuner.executor import TunerExecutor as TunerExecutor
+    from tfx_flock.tuner.progress import report_progress as report_progress
+
+_HOMES = {
+    "ConfigError": "errors",
+    "DataError": "errors",
+    "FlockError": "errors",
+    "JobError": "errors",
+    "JournalError": "errors",
+    "Local": "settings.backend",
+    "Replicas": "settings.work",
+    "Search": "settings.work",
+    "Trainer": "trainer.component",
+    "TrainerExecutor": "trainer.executor",
+    "Tuner": "tuner.component",
+    "TunerExecutor": "tuner.executor",
+    "report_progress": "tuner.progress",
+}
+__all__ = list(_HOMES)
+
+if not TYPE_CHECKING:  # Type checkers should still catch a misspelt name.
+
+    def __getattr__(name: str) -> Any:
+        if name in ("cluster", "testing", "training"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

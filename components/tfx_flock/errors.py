@@ -1,0 +1,25 @@
+"""The exceptions that tfx-flock raises on purpose."""
+
+
+class FlockError(Exception):
+    """Base of every error below. Its message is written for the user."""
+
+
+class ConfigError(FlockError, ValueError):
+    """A setting is wrong, and nothing was started."""
+
+
+class ClusterError(ConfigError):
+    """`TF_CONFIG` or `CLUSTER_SPEC` is malformed or ambiguous."""
+
+
+class DataError(FlockError):
+    """Input files or logs cannot be read as what they claim to be."""
+
+
+class JobError(FlockError, RuntimeError):
+    """A job failed, timed out or was cancelled."""
+
+
+class JournalError(FlockError):
+    """A search's journal is damaged, too new, or belongs to another search."""

@@ -1,0 +1,93 @@
+"""What a backend is asked to run, and what it promises."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from tfx_flock.cluster import Role
+
+KEY_LABEL = "tfx-flock-run"
+FAILED_EXIT = 1
+"""A replica's status for an error that running it again would repeat."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """`python -m MODULE ARGUMENT`, once for each replica.
+
+    The module has `main(argv) -> int`, and `preload()` for imports that replicas on one machine share.
+    """
+
+    key: str
+    """Identifies the job: hexadecimal digits, so valid in any label or name."""
+    title: str
+    module: str
+    argument: str
+    workers: int = 1
+    """Counts the chief."""
+    parameter_servers: int = 0
+    evaluator: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        """The roles that the job has, in pool order."""
+        counts: dict[Role, int] = {
+            "chief": 1,
+            "worker": self.workers - 1,
+            "ps": self.parameter_servers,
+            "evaluator": int(self.evaluator),
+        }
+        return {role: count for role, count in counts.items() if count}
+
+    @property
+    def command(self) -> list[str]:
+        return ["python", "-m", self.module, self.argument]
+
+
+class State(enum.Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (State.PENDING, State.RUNNING)
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.state.value}: {self.reason}" if self.reason else self.state.value
+
+
+class Backend(Protocol):
+    """Runs jobs.
+
+    A job succeeds when its chief exits with 0, and fails when any replica exits with `FAILED_EXIT`.
+    Either way the other replicas are stopped. A replica that is killed is started again.
+    """
+
+    poll_seconds: float
+
+    def render(self, job: Job) -> dict[str, Any]:
+        """The request that `submit` would send. Has no effects."""
+
+    def submit(self, job: Job) -> str:
+        """Starts the job once, even if a reply is lost, and returns its name."""
+
+    def find(self, key: str) -> str | None:
+        """The name of the job that was submitted with this key."""
+
+    def status(self, name: str) -> Status: ...
+
+    def cancel(self, name: str) -> None:
+        """Ends the job if it runs, and frees what it holds. Safe to repeat."""

@@ -1,0 +1,207 @@
+"""The `tuner.oracle` that a worker's tuner sees: the chief, behind keras-tuner's own interface."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import keras_tuner
+
+from tfx_flock.compat import hyperparameters
+from tfx_flock.oracles import space
+from tfx_flock.oracles.bridge import describe_objective
+from tfx_flock.search.compatibility import definition, identity
+from tfx_flock.search.ledger import Space
+from tfx_flock.search.messages import MAX_MESSAGE_CHARACTERS
+
+_Trial = keras_tuner.engine.trial.Trial
+_OUTCOMES = {"COMPLETED": "completed", "FAILED": "rejected"}
+_STATUSES = {"completed": "COMPLETED", "pruned": "COMPLETED", "waiting": "RUNNING", "running": "RUNNING"}
+_QUIET_SECONDS = 1.0
+
+
+class Line(Protocol):
+    def call(self, method: str, request: Mapping[str, Any]) -> dict[str, Any]: ...
+
+
+class Retire(BaseException):
+    """This worker should exit, and be replaced, although the search goes on."""
+
+
+class OracleProxy:
+    """Holds a trial's reports until it ends, so that an attempt counts whole or not at all.
+
+    Attributes that only describe the search, such as `objective`, come from the worker's own oracle.
+    """
+
+    def __init__(self, local: Any, line: Line, worker: str) -> None:
+        self._local, self._line, self._worker = local, line, worker
+        self._parts = describe_objective(local.objective)["parts"]
+        self._initial_size = len(local.hyperparameters.space)
+        self._space: list[Any] = []
+        self._late: dict[str, set[str]] = {}
+        self._variants: Space = []
+        self._reports: list[dict[str, Any]] = []
+        self._must_declare = threading.Event()
+        self.trial: Any = None
+        self.assignment: dict[str, Any] = {}
+        self.verbose = 0
+        self.on_start: Callable[[], None] = lambda: None
+        self.on_finish: Callable[[dict[str, Any]], None] = lambda request: None
+        self.on_finished: Callable[[dict[str, Any]], None] = lambda request: None
+        hyperparameters.keep_namesakes()
+        hyperparameters.on_declaration(self._notice)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_local":
+            raise AttributeError(name)
+        return getattr(self._local, name)
+
+    def tell(self, method: str, **fields: Any) -> dict[str, Any]:
+        """Calls the chief about the trial in hand."""
+        lease = {
+            "worker": self._worker,
+            "trial": self.assignment["trial"],
+            "attempt": self.assignment["attempt"],
+        }
+        return self._line.call(method, {**lease, **fields})
+
+    def create_trial(self, tuner_id: str) -> Any:
+        while True:
+            reply = self._line.call("ask", {"worker": self._worker, "known_space": len(self._space)})
+            if reply["answer"] == "retire":
+                raise Retire
+            if reply["answer"] == "stop":
+                return _Trial(self.get_space(), trial_id="", status="STOPPED")
+            if reply["answer"] == "trial":
+                break
+        self._learn(reply["space"])
+        self.assignment, self._reports, self._variants = reply, [], []
+        self.trial = _Trial(
+            space.container(self._space[: reply["space_size"]], reply["values"]), reply["trial"]
+        )
+        if reply["declare"]:
+            self._must_declare.set()
+            self._declare_when_quiet(len(self.trial.hyperparameters.space))
+        self.on_start()
+        return self.trial
+
+    def update_trial(self, trial_id: str, metrics: Mapping[str, Any], step: int = 0) -> Any:
+        if self.trial is None or trial_id != self.trial.trial_id:
+            raise ValueError(f"A worker can report only on the trial that it runs, not on {trial_id!r}.")
+        if missing := set(self._parts) - set(metrics):
+            raise ValueError(
+                f"The objective {sorted(missing)} is not among the trial's metrics: {sorted(metrics)}."
+            )
+        report = {name: float(value) for name, value in metrics.items()}
+        self._reports.append({"step": int(step), "metrics": report})
+        self._track(self.trial, self._reports[-1])
+        self.declare()
+        return self.trial
+
+    def end_trial(self, trial: Any = None, status: str = "COMPLETED", trial_id: str | None = None) -> None:
+        """Also takes the older form, `end_trial(trial_id, status)`."""
+        if isinstance(trial, _Trial):
+            status = trial.status
+        else:
+            trial = self.trial
+        self._must_declare.clear()
+        request = {
+            "outcome": _OUTCOMES.get(status, "error"),
+            "values": trial.hyperparameters.values,
+            "reports": self._reports,
+        }
+        if declarations := self._declarations():
+            request["declarations"] = declarations
+        if trial.message:
+            request["message"] = str(trial.message)[-MAX_MESSAGE_CHARACTERS:]
+        self.on_finish(request)
+        self.tell("finish", **request)
+        self.trial = None
+        self.on_finished(request)
+
+    def declare(self) -> None:
+        """Releases the other workers, if they wait to hear which hyperparameters this trial declares."""
+        if self._must_declare.is_set():
+            self._must_declare.clear()
+            self.tell("declare", declarations=self._declarations())
+
+    def update_space(self, hyperparameters: Any) -> None:
+        if self.trial is not None and hyperparameters is not self.trial.hyperparameters:
+            self.trial.hyperparameters.merge(hyperparameters, overwrite=False)
+
+    def get_space(self) -> Any:
+        hps = keras_tuner.HyperParameters()
+        hps.merge(self._space or self._local.hyperparameters.space)
+        return hps
+
+    def get_trial(self, trial_id: str) -> Any:
+        if self.trial is not None and trial_id == self.trial.trial_id:
+            return self.trial
+        if found := self._fetch({"trial": trial_id}):
+            return found[0]
+        raise KeyError(trial_id)
+
+    def get_best_trials(self, num_trials: int = 1) -> list[Any]:
+        return self._fetch({"best": num_trials or 2**31})
+
+    def checkpoint_of(self, trial_id: str) -> str | None:
+        found = self._line.call("trials", {"trial": trial_id})["trials"]
+        return found[0]["checkpoint"] if found else None
+
+    def save(self) -> None:
+        """The chief's journal is the record."""
+
+    def _learn(self, entries: Space) -> None:
+        for entry in entries[max(0, self._initial_size - len(self._space)) :]:
+            self._late.setdefault(entry["config"]["name"], set()).add(identity(entry) + definition(entry))
+        self._space += space.from_entries(entries) if entries else []
+
+    def _notice(self, hp: Any) -> None:
+        if hp.name in self._late and self.trial is not None:
+            (entry,) = space.to_entries([hp])
+            if (variant := identity(entry) + definition(entry)) not in self._late[hp.name]:
+                self._late[hp.name].add(variant)
+                self._variants.append(entry)
+
+    def _declarations(self) -> Space:
+        return (
+            space.to_entries(self.trial.hyperparameters.space[self.assignment["space_size"] :])
+            + self._variants
+        )
+
+    def _declare_when_quiet(self, size: int) -> None:
+        """A trial that never calls `fit` or reports gives no other sign that it has declared all it will."""
+
+        def check() -> None:
+            trial = self.trial
+            if trial is None or not self._must_declare.is_set():
+                return
+            if 0 < len(trial.hyperparameters.space) == size:
+                self.declare()
+            else:
+                self._declare_when_quiet(len(trial.hyperparameters.space))
+
+        timer = threading.Timer(_QUIET_SECONDS, check)
+        timer.daemon = True
+        timer.start()
+
+    def _track(self, trial: Any, report: dict[str, Any]) -> None:
+        directions = {self._local.objective.name: self._local.objective.direction, **self._parts}
+        for name, value in report["metrics"].items():
+            if not trial.metrics.exists(name):
+                trial.metrics.register(name, direction=directions.get(name))
+            trial.metrics.update(name, value, step=report["step"])
+
+    def _fetch(self, request: dict[str, Any]) -> list[Any]:
+        reply = self._line.call("trials", request)
+        hps, trials = space.from_entries(reply["space"]), []
+        for found in reply["trials"]:
+            status = _STATUSES.get(found["status"], "FAILED")
+            trial = _Trial(space.container(hps, found["values"]), found["trial"], status, found["message"])
+            trial.score, trial.best_step = found["score"], found["best_step"]
+            for report in found["reports"]:
+                self._track(trial, report)
+            trials.append(trial)
+        return trials

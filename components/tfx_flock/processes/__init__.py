@@ -1,0 +1,1 @@
+"""Child processes, and the ports, cores and GPUs that they share."""

@@ -1,0 +1,1 @@
+"""The chief of a search: its journal, leases, server and client. No TensorFlow and no TFX."""

@@ -1,0 +1,193 @@
+"""The append-only record of a search, on a store with no append, lock or rename.
+
+Each chief writes its own numbered batches of events, and its first batch says where the previous
+chief's record ends. docs/reliability.md has the format, and why two chiefs cannot both extend it.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import secrets
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from tfx_flock.errors import JournalError
+from tfx_flock.storage import Location
+
+Event = dict[str, Any]
+
+FORMAT = "tfx-flock-journal"
+VERSION = 1
+BUNDLE_SIZE = 200
+_OBJECT = re.compile(r"(\d{6}-[0-9a-f]{8})\.(\d{9})-(\d{9})\.json")
+_CLAIM = re.compile(r"\d{6}-[0-9a-f]{8}")
+
+
+class Deposed(JournalError):
+    """A newer chief has taken the journal over."""
+
+
+class _Damaged(Exception):
+    pass
+
+
+@dataclass
+class Contents:
+    events: list[Event] = field(default_factory=list)
+    tip: tuple[str, int] | None = None
+    """The last writer, and how many of its batches count."""
+    warnings: list[str] = field(default_factory=list)
+
+
+class Reader:
+    """Reads a journal, even while it is written. Later reads fetch only what is new."""
+
+    def __init__(self, directory: Location) -> None:
+        self.directory = directory
+        self._batches: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+
+    def read(self) -> Contents:
+        """Raises JournalError for a newer version, or any damage but a torn last write."""
+        for _ in range(5):
+            try:
+                return self._read()
+            except FileNotFoundError:
+                continue  # Batches were bundled between the listing and the read.
+        raise JournalError(f"The journal in {self.directory} lists objects that cannot be read.")
+
+    def _read(self) -> Contents:
+        spans: dict[str, dict[str, range]] = defaultdict(dict)
+        for match in filter(None, map(_OBJECT.fullmatch, self.directory.names())):
+            spans[match[1]][match[0]] = range(int(match[2]), int(match[3]) + 1)
+        contents = Contents()
+        for writer in sorted(spans, reverse=True):
+            count = max(span.stop for span in spans[writer].values())
+            self._fetch(writer, spans[writer])
+            last = _object_name(writer, count - 1, count - 1)
+            if count - 1 not in self._batches[writer] and last in spans[writer]:
+                contents.warnings.append(f"Dropped the torn last write {self.directory / last}.")
+                count -= 1
+            if count:
+                contents.tip = writer, count
+                break
+        chain: list[dict[str, Any]] = []
+        link = contents.tip
+        while link:
+            writer, count = link
+            self._fetch(writer, spans[writer])
+            if missing := [number for number in range(count) if number not in self._batches[writer]]:
+                names = [name for name, span in spans[writer].items() if missing[0] in span]
+                if not names and self._is_listed(writer, missing[0]):
+                    raise FileNotFoundError  # A listing taken during writes can have holes.
+                problem = (
+                    f"{names[0]} is unreadable" if names else f"batch {missing[0]} of {writer} is missing"
+                )
+                raise JournalError(
+                    f"The journal in {self.directory} is damaged: {problem}. Nothing was changed. "
+                    "Restore it from a copy, or give Search(directory=...) a new place to start again."
+                )
+            chain[:0] = (self._batches[writer][number] for number in range(count))
+            link = chain[0]["after"]
+        contents.events = [event for batch in chain for event in batch["events"]]
+        return contents
+
+    def _is_listed(self, writer: str, number: int) -> bool:
+        matches = filter(None, map(_OBJECT.fullmatch, self.directory.names()))
+        return any(m[1] == writer and int(m[2]) <= number <= int(m[3]) for m in matches)
+
+    def _fetch(self, writer: str, spans: dict[str, range]) -> None:
+        known = self._batches[writer]
+        wanted = [name for name, span in spans.items() if any(number not in known for number in span)]
+        for name, data in zip(wanted, self._read_all(wanted), strict=True):
+            try:
+                known.update(zip(spans[name], _decode(data, self.directory / name), strict=True))
+            except (_Damaged, ValueError):
+                continue  # An error only if the chain turns out to need it.
+
+    def _read_all(self, names: list[str]) -> Iterable[bytes]:
+        places = [self.directory / name for name in names]
+        if self.directory.is_local or len(names) < 2:
+            return map(Location.read, places)
+        with ThreadPoolExecutor(32) as pool:
+            return list(pool.map(Location.read, places))
+
+
+class Writer:
+    """The one chief that may extend a journal. Creating one deposes every earlier writer."""
+
+    def __init__(self, reader: Reader, discard: Callable[[Location], object] = Location.delete) -> None:
+        self._directory = reader.directory
+        self._claims = reader.directory / "claims"
+        self._discard = discard
+        epoch = int(self._latest_claim().partition("-")[0] or 0) + 1
+        if tip := reader.read().tip:
+            epoch = max(epoch, int(tip[0].partition("-")[0]) + 1)
+        self._name = f"{epoch:06d}-{secrets.token_hex(4)}"
+        (self._claims / self._name).write(b"", durable=True)
+        # Read after claiming: all that an earlier chief has acknowledged is there by now.
+        self.inherited = reader.read()
+        self._check_claim()
+        self._count = 0
+        self._unbundled: list[str] = []
+
+    def append(self, events: Sequence[Event]) -> None:
+        """On return the events are durable, and every later chief will read them.
+
+        Raises:
+            Deposed: a newer chief exists, so the events must not be acknowledged.
+        """
+        batch: dict[str, Any] = (
+            {"events": events} if self._count else {"after": self.inherited.tip, "events": events}
+        )
+        self._unbundled.append(json.dumps(batch, separators=(",", ":")))
+        self._put(self._count, self._unbundled[-1:])
+        self._count += 1
+        self._check_claim()
+        if len(self._unbundled) == BUNDLE_SIZE:
+            first = self._count - BUNDLE_SIZE
+            self._put(first, self._unbundled)
+            self._unbundled = []
+            for number in range(first, self._count):
+                self._discard(self._directory / _object_name(self._name, number, number))
+
+    def _put(self, first: int, batches: list[str]) -> None:
+        body = f"[{','.join(batches)}]\n".encode()
+        header = f'{{"format":"{FORMAT}","version":{VERSION},"crc32":{zlib.crc32(body)}}}\n'
+        name = _object_name(self._name, first, first + len(batches) - 1)
+        (self._directory / name).write(header.encode() + body, durable=True)
+
+    def _latest_claim(self) -> str:
+        return max(filter(_CLAIM.fullmatch, self._claims.names()), default="")
+
+    def _check_claim(self) -> None:
+        if self._latest_claim() > self._name:
+            raise Deposed(
+                f"Another chief has taken over the journal in {self._directory}, so this one stops. "
+                "Give searches that run at the same time a Search(directory=...) each."
+            )
+
+
+def _object_name(writer: str, first: int, last: int) -> str:
+    return f"{writer}.{first:09d}-{last:09d}.json"
+
+
+def _decode(data: bytes, place: Location) -> list[dict[str, Any]]:
+    line, _, body = data.partition(b"\n")
+    header = json.loads(line)
+    if not isinstance(header, dict) or header.get("format") != FORMAT:
+        raise _Damaged
+    if header.get("version") != VERSION:
+        raise JournalError(
+            f"{place} has journal version {header.get('version')}, and this tfx-flock reads version "
+            f"{VERSION}. Nothing was changed. Upgrade tfx-flock."
+        )
+    # Git and Windows tools may rewrite line ends, which are no part of the record.
+    if zlib.crc32(body.rstrip() + b"\n") != header.get("crc32"):
+        raise _Damaged
+    batches: list[dict[str, Any]] = json.loads(body)
+    return batches

@@ -1,0 +1,246 @@
+"""Serves a search over gRPC.
+
+The event loop owns the chief. The oracle and the journal have a thread each, so neither a slow
+suggestion nor a slow store delays a heartbeat.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hmac
+import json
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grpc
+import pydantic
+
+from tfx_flock.search import messages
+from tfx_flock.search.ledger import Trial
+from tfx_flock.search.session import Session
+
+Message = dict[str, Any]
+
+_TICK_SECONDS = 0.2
+_FAREWELL_SECONDS = 60.0
+_PRESENT_SECONDS = 3.0
+
+
+class Server:
+    def __init__(self, session: Session, token: str) -> None:
+        self._session = session
+        self._chief = session.chief
+        self._ledger = session.chief.ledger
+        self._token = token.encode()
+        self._idle: dict[str, asyncio.Future[None]] = {}
+        self._released = False
+        self._oracle_wanted = asyncio.Event()
+        self._write_wanted = asyncio.Event()
+        self._someone_left = asyncio.Event()
+        self._next_write: list[asyncio.Future[None]] = []
+        self._this_write: list[asyncio.Future[None]] | None = None
+
+    def run(self, address: str, publish: Callable[[], None]) -> None:
+        """Serves until the search ends, calls `publish`, releases the workers and returns."""
+        asyncio.run(self._run(address, publish))
+
+    async def _run(self, address: str, publish: Callable[[], None]) -> None:
+        server = grpc.aio.server(
+            options=[
+                ("grpc.max_receive_message_length", messages.MAX_REQUEST_BYTES),
+                ("grpc.so_reuseport", 0),
+            ]
+        )
+        handlers = {
+            name: grpc.unary_unary_rpc_method_handler(self._handler(name)) for name in messages.REQUESTS
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(messages.SERVICE, handlers)])
+        server.add_insecure_port(address)
+        await server.start()
+        tasks = [asyncio.create_task(job) for job in (self._lead(publish), self._write(), self._keep_time())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await server.stop(0.5)
+
+    async def _lead(self, publish: Callable[[], None]) -> None:
+        loop, agenda = asyncio.get_running_loop(), self._session.agenda
+        oracle_thread = ThreadPoolExecutor(1, "oracle")
+        while True:
+            self._oracle_wanted.clear()
+            if task := agenda.next_task(len(self._idle)):
+                began = time.monotonic()
+                agenda.done(await loop.run_in_executor(oracle_thread, task), time.monotonic() - began)
+                self._dispatch()
+            elif self._ledger.ended:
+                break
+            else:
+                await self._oracle_wanted.wait()
+        await self._durable()
+        await loop.run_in_executor(oracle_thread, publish)
+        self._released = True
+        self._dispatch()
+        # A tuner's `on_search_end` may still ask for the best trials.
+        deadline = loop.time() + _FAREWELL_SECONDS
+        workers = self._chief.workers
+        while loop.time() < deadline and set(workers.present(_PRESENT_SECONDS)) - workers.revoked:
+            self._someone_left.clear()
+            await _wait(self._someone_left.wait(), _TICK_SECONDS)
+        await loop.run_in_executor(oracle_thread, self._session.close)
+
+    async def _write(self) -> None:
+        """Group commit: whatever happens during one write goes into the next."""
+        loop, journal_thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "journal")
+        while True:
+            await self._write_wanted.wait()
+            self._write_wanted.clear()
+            self._this_write, self._next_write = self._next_write, []
+            if batch := self._session.take_batch():
+                await loop.run_in_executor(journal_thread, self._session.write, batch)
+            for waiter in self._this_write:
+                if not waiter.done():
+                    waiter.set_result(None)
+            self._this_write = None
+
+    async def _durable(self) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        if self._chief.outbox:
+            self._next_write.append(waiter)
+            self._write_wanted.set()
+        elif self._this_write is not None:
+            self._this_write.append(waiter)
+        else:
+            return
+        await waiter
+
+    async def _keep_time(self) -> None:
+        flushed = time.monotonic()
+        while True:
+            self._chief.tick()
+            self._changed()
+            # Nobody waits for progress events, so they ride along with other writes where they can.
+            if self._chief.outbox and time.monotonic() - flushed >= 1:
+                flushed = time.monotonic()
+                self._write_wanted.set()
+            await asyncio.sleep(_TICK_SECONDS)
+
+    def _changed(self) -> None:
+        self._dispatch()
+        self._oracle_wanted.set()
+
+    def _dispatch(self) -> None:
+        while self._idle and (self._released or (self._ledger.waiting and not self._ledger.ended)):
+            worker = next(iter(self._idle))
+            waiter = self._idle.pop(worker)
+            if not waiter.done():
+                if not self._chief.workers.is_retired(worker):
+                    self._chief.assign(worker)
+                waiter.set_result(None)
+
+    def _handler(self, method: str) -> Callable[[bytes, Any], Coroutine[Any, Any, bytes]]:
+        checker = pydantic.TypeAdapter(messages.REQUESTS[method])
+        serve = getattr(self, f"_on_{method}")
+
+        async def handle(data: bytes, context: Any) -> bytes:
+            token = next((v for k, v in context.invocation_metadata() if k == messages.TOKEN_HEADER), "")
+            if not hmac.compare_digest(token.encode(), self._token):
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, "The call lacks this job's token.")
+            try:
+                request = json.loads(data)
+                checker.validate_python(request, strict=True)
+            except (ValueError, RecursionError) as error:
+                await context.abort(
+                    grpc.StatusCode.INVALID_ARGUMENT, f"Malformed {method}: {str(error)[:500]}"
+                )
+            return json.dumps(await serve(request)).encode()
+
+        return handle
+
+    async def _on_ask(self, request: Message) -> Message:
+        worker = request["worker"]
+        if not self._chief.enrol(worker):
+            return {"answer": "retire"}
+        if (trial := self._chief.assign(worker)) is None and not self._released:
+            waiter = self._idle[worker] = asyncio.get_running_loop().create_future()
+            self._oracle_wanted.set()
+            try:
+                await _wait(waiter, messages.LONG_POLL_SECONDS)
+            finally:
+                if self._idle.get(worker) is waiter:
+                    del self._idle[worker]
+            trial = self._ledger.leases.get(worker)
+        else:
+            self._changed()
+        if trial is None:
+            return {"answer": "stop" if self._released else "wait"}
+        reply = {
+            "answer": "trial",
+            "trial": trial.id,
+            "attempt": len(trial.attempts),
+            "values": trial.values,
+            "space": self._ledger.space[request["known_space"] :],
+            "space_size": trial.space_size,
+            "checkpoint": trial.checkpoint,
+            "declare": self._chief.awaits_space,
+        }
+        await self._durable()
+        return reply
+
+    async def _on_declare(self, request: Message) -> Message:
+        self._chief.declare(request)
+        self._changed()
+        return {}
+
+    async def _on_progress(self, request: Message) -> Message:
+        return {"prune": self._chief.progress(request)}
+
+    async def _on_saved(self, request: Message) -> Message:
+        self._chief.saved(request)
+        await self._durable()
+        return {}
+
+    async def _on_finish(self, request: Message) -> Message:
+        accepted = self._chief.finish(request)
+        self._changed()
+        await self._durable()
+        return {"accepted": accepted}
+
+    async def _on_heartbeat(self, request: Message) -> Message:
+        revoked = self._chief.heartbeat(request["alive"], request["dead"])
+        if request["dead"]:
+            self._changed()
+        return {"revoked": revoked}
+
+    async def _on_leave(self, request: Message) -> Message:
+        self._chief.leave(request["worker"])
+        self._someone_left.set()
+        return {}
+
+    async def _on_trials(self, request: Message) -> Message:
+        trials = self._ledger.ranked()[: request.get("best", 0)] if "best" in request else []
+        trials += filter(None, [self._ledger.trials.get(request.get("trial", ""))])
+        return {"space": self._ledger.space, "trials": [_describe(trial) for trial in trials]}
+
+
+def _describe(trial: Trial) -> Message:
+    return {
+        "trial": trial.id,
+        "status": trial.status.value,
+        "values": trial.values,
+        "score": trial.score,
+        "best_step": trial.best_step,
+        "message": trial.message,
+        "reports": (trial.result or {}).get("reports", []),
+        "checkpoint": trial.checkpoint,
+    }
+
+
+async def _wait(awaitable: Awaitable[object], seconds: float) -> None:
+    with contextlib.suppress(asyncio.TimeoutError):
+        await asyncio.wait_for(awaitable, seconds)

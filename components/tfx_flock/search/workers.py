@@ -1,0 +1,47 @@
+"""Which workers exist, and when each was last heard from. None of it outlives a chief."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+
+class Workers:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._heard: dict[str, float] = {}
+        self._by_slot: dict[str, str] = {}
+        self._retired: set[str] = set()
+        self.revoked: set[str] = set()
+        """Workers that may still be running a trial that is no longer theirs."""
+
+    def enrol(self, worker: str) -> str | None:
+        """Returns the worker that this one replaces, if any."""
+        slot = worker.partition("/")[0]
+        previous = self._by_slot.get(slot)
+        self._by_slot[slot] = worker
+        self._heard[worker] = self._clock()
+        self.revoked.discard(worker)
+        if previous is None or previous == worker:
+            return None
+        self.retire(previous)
+        return previous
+
+    def hear(self, worker: str) -> None:
+        if worker in self._heard:
+            self._heard[worker] = self._clock()
+
+    def hear_all(self) -> None:
+        self._heard = dict.fromkeys(self._heard, self._clock())
+
+    def retire(self, worker: str) -> None:
+        self._retired.add(worker)
+        self._heard.pop(worker, None)
+
+    def is_retired(self, worker: str) -> bool:
+        return worker in self._retired
+
+    def silence(self, worker: str) -> float:
+        return self._clock() - self._heard[worker]
+
+    def present(self, within: float) -> list[str]:
+        return [worker for worker in self._heard if self.silence(worker) <= within]

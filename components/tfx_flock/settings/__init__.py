@@ -1,0 +1,1 @@
+"""Frozen settings, checked when the pipeline is defined and carried as JSON execution properties."""

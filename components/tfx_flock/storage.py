@@ -1,0 +1,207 @@
+"""A directory used as an object store: whole-object write, read, list and delete.
+
+Local paths need no TensorFlow. Any other URI goes through TFX's `fileio`, with retries.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from tfx_flock.errors import FlockError
+
+_T = TypeVar("_T")
+_SCHEME = re.compile(r"[a-z0-9]+://")
+_PARTIAL = ".partial"
+_TRIES = 9
+_FIRST_DELAY = 0.1
+
+
+class StorageError(FlockError, OSError):
+    """A store kept failing."""
+
+
+def is_local(uri: str) -> bool:
+    return uri.startswith("file://") or not _SCHEME.match(uri)
+
+
+@dataclass(frozen=True)
+class Location:
+    """The URI of an object, or of a prefix that objects share."""
+
+    uri: str
+
+    @classmethod
+    def of(cls, uri: str | os.PathLike[str]) -> Location:
+        """Makes a local path absolute, so that it means the same in every process."""
+        text = os.fspath(uri)
+        if is_local(text):
+            return cls(os.path.abspath(os.path.expanduser(text.removeprefix("file://"))))
+        return cls(text.rstrip("/"))
+
+    def __truediv__(self, name: str) -> Location:
+        return Location(f"{self.uri}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Location:
+        return Location(self.uri.rpartition("/")[0])
+
+    @property
+    def is_local(self) -> bool:
+        return is_local(self.uri)
+
+    @property
+    def poll_seconds(self) -> float:
+        """How often it is reasonable to look for changes here."""
+        return 0.1 if self.is_local else 1.0
+
+    def write(self, data: bytes, *, durable: bool = False, private: bool = False) -> None:
+        """Readers see all of `data` or none. With `durable`, it also survives a power cut."""
+        if self.is_local:
+            _write_file(self.uri, data, durable, 0o600 if private else 0o666)
+            return
+
+        def put(fileio: Any) -> None:
+            if not self.uri.startswith(("gs://", "s3://")):
+                with contextlib.suppress(NotImplementedError):
+                    fileio.makedirs(self.parent.uri)
+            with fileio.open(self.uri, "wb") as file:
+                file.write(data)
+
+        self._remote("write", put)
+
+    def read(self) -> bytes:
+        """Raises FileNotFoundError if there is no such object."""
+        if self.is_local:
+            with open(self.uri, "rb") as file:
+                return file.read()
+
+        def get(fileio: Any) -> bytes:
+            with fileio.open(self.uri, "rb") as file:
+                return bytes(file.read())
+
+        return self._remote("read", get)
+
+    def open(self) -> IO[bytes]:
+        """A stream, for objects too large to read whole."""
+        if self.is_local:
+            return open(self.uri, "rb")
+        stream: IO[bytes] = self._remote("open", lambda fileio: fileio.open(self.uri, "rb"))
+        return stream
+
+    def size(self) -> int:
+        if self.is_local:
+            return os.path.getsize(self.uri)
+        return int(self._remote("stat", lambda fileio: fileio.stat(self.uri).length))
+
+    def write_json(self, value: object, *, private: bool = False) -> None:
+        self.write(json.dumps(value).encode(), private=private)
+
+    def read_json(self) -> Any:
+        return json.loads(self.read())
+
+    def names(self) -> list[str]:
+        """The entries directly under this prefix, sorted. Empty if there are none."""
+        try:
+            found = (
+                os.listdir(self.uri) if self.is_local else self._remote("list", lambda f: f.listdir(self.uri))
+            )
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(name.rstrip("/") for name in found if name.strip("/") and not name.endswith(_PARTIAL))
+
+    def is_directory(self) -> bool:
+        if self.is_local:
+            return os.path.isdir(self.uri)
+        return bool(self.names())
+
+    def files(self) -> Iterator[Location]:
+        """Every object under this prefix, at any depth."""
+        for name in self.names():
+            child = self / name
+            if child.is_directory():
+                yield from child.files()
+            else:
+                yield child
+
+    def delete(self) -> None:
+        """Deletes one object, if it exists."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.is_local:
+                os.remove(self.uri)
+            else:
+                self._remote("delete", lambda fileio: fileio.remove(self.uri))
+
+    def clear(self) -> None:
+        """Deletes everything under this prefix."""
+        if not self.is_local:
+            for file in self.files():
+                file.delete()
+            return
+        for child in Path(self.uri).glob("*"):
+            if child.is_dir() and not child.is_symlink():
+                shutil.rmtree(child)
+            else:
+                child.unlink(missing_ok=True)
+
+    def _remote(self, verb: str, operation: Callable[[Any], _T]) -> _T:
+        from tfx_flock.compat import filesystems
+
+        fileio = filesystems.load()
+        tries = 0
+        while True:
+            try:
+                return operation(fileio)
+            except Exception as error:
+                # TFX, TensorFlow and plugins each have classes of their own for these.
+                kind = type(error).__name__
+                if "NotFound" in kind or kind == "NotADirectoryError":
+                    raise FileNotFoundError(self.uri) from error
+                tries += 1
+                if tries == _TRIES or kind.startswith(("Permission", "Unimplemented", "NotImplemented")):
+                    raise StorageError(f"Could not {verb} {self.uri}: {kind}: {error}") from error
+            time.sleep(_FIRST_DELAY * 2 ** (tries - 1) * random.SystemRandom().uniform(0.5, 1))
+
+
+def _write_file(path: str, data: bytes, durable: bool, mode: int) -> None:
+    folder = os.path.dirname(path)
+    partial = f"{path}.{os.getpid()}-{threading.get_ident()}{_PARTIAL}"
+    if not os.path.isdir(folder):
+        os.makedirs(folder, exist_ok=True)
+        if durable:
+            _sync_folder(os.path.dirname(folder))
+    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    os.replace(partial, path)
+    if durable:
+        _sync_folder(folder)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network and FUSE filesystems refuse to sync a directory.
+        with contextlib.suppress(OSError):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The Trainer: its component, its executor, and what its replicas do."""

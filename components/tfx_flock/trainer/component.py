@@ -1,0 +1,66 @@
+"""The Trainer component."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from tfx.components.trainer import component as stock
+from tfx.dsl.components.base import executor_spec
+from tfx.types import standard_component_specs
+
+from tfx_flock.errors import ConfigError
+from tfx_flock.jobs.job import Job
+from tfx_flock.settings.backend import BackendSettings
+from tfx_flock.settings.work import Replicas
+from tfx_flock.steps import component
+from tfx_flock.trainer import layout
+from tfx_flock.trainer.executor import TrainerExecutor
+
+_STOCK = standard_component_specs.TrainerSpec
+_REPLACED_EXECUTORS = (
+    "tfx.components.trainer.executor.GenericExecutor",
+    "tfx.extensions.google_cloud_ai_platform.trainer.executor.GenericExecutor",
+)
+
+
+class TrainerSpec(_STOCK):  # type: ignore[misc, valid-type]
+    PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.REPLICAS)}
+
+
+class Trainer(component.Component):
+    """The stock TFX Trainer, with `run_fn` on as many replicas as you ask for.
+
+    Args:
+        *args, **kwargs: the stock Trainer's, with the same meaning.
+        backend: where the replicas run. By default `Local()`, unless `custom_config` has the stock Vertex keys.
+        replicas: how many of each role. By default, one worker.
+
+    `backend` and `replicas` may each be a RuntimeParameter that holds the setting's `to_json()`.
+    """
+
+    SPEC_CLASS = TrainerSpec
+    EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(TrainerExecutor)
+
+    def __init__(
+        self,
+        *args: Any,
+        backend: BackendSettings | Any = None,
+        replicas: Replicas | Any = None,
+        custom_executor_spec: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        if getattr(custom_executor_spec, "class_path", None) in _REPLACED_EXECUTORS:
+            custom_executor_spec = None
+        elif custom_executor_spec and (backend or replicas):
+            raise ConfigError(
+                "custom_executor_spec replaces the executor that reads backend and replicas. Drop one."
+            )
+        extras = {
+            component.BACKEND: component.encode("backend", backend, BackendSettings),
+            layout.REPLICAS: component.encode("replicas", replicas, Replicas),
+        }
+        super().__init__(stock.Trainer(*args, **kwargs), extras, custom_executor_spec)
+
+    def _layout(self, title: str) -> tuple[BackendSettings, Job]:
+        decided = layout.decide(self.exec_properties)
+        return decided.backend, decided.shape(title)

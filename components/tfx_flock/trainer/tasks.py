@@ -1,0 +1,156 @@
+"""What a training replica's process does: train, serve, or evaluate."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tfx.dsl.io import fileio
+
+from tfx_flock import cluster
+from tfx_flock.compat import collectives, exit_handlers, filesystems, keras3_multiworker, trainer_args
+from tfx_flock.errors import ConfigError, JobError
+from tfx_flock.settings.work import Replicas
+from tfx_flock.steps import user_code
+from tfx_flock.steps.task import Ending, Task
+from tfx_flock.storage import Location
+from tfx_flock.trainer.log_mirror import mirrored
+from tfx_flock.training import checkpoints, fits
+
+_TENSORBOARD_VARIABLE = "AIP_TENSORBOARD_LOG_DIR"
+
+
+def train(task: Task) -> Ending:
+    replicas, is_chief = Replicas.from_json(task.invocation.plan["replicas"]), task.name == "chief"
+    fn_args = _fn_args(task, is_chief)
+    store = checkpoints.Store(
+        task.run.place,
+        Path(task.scratch),
+        is_chief=is_chief,
+        every=replicas.checkpoint_every,
+        has_evaluator=replicas.evaluator,
+        private_folder=fn_args.model_run_dir,
+    )
+    store.on_epoch = _progress_writer(task) if is_chief else lambda epoch: None
+    # What user code writes to Vertex's directory then joins the one set of logs, which is copied there.
+    vertex_logs = os.environ.get(_TENSORBOARD_VARIABLE)
+    if vertex_logs:
+        os.environ[_TENSORBOARD_VARIABLE] = fn_args.model_run_dir
+    keras3_multiworker.install()
+    run_fn = user_code.function(task.invocation.properties, "run_fn")
+    with (
+        mirrored(fn_args.model_run_dir, vertex_logs if is_chief else None),
+        store.active(),
+        fits.intercepted(store.fit),
+    ):
+        run_fn(fn_args)
+        gc.collect()  # Summary writers flush when they are collected.
+        exit_handlers.run()
+    if is_chief:
+        if not Location.of(fn_args.serving_model_dir).names() and not os.path.isfile(
+            fn_args.serving_model_dir
+        ):
+            raise JobError("run_fn returned without a model. It must save one to fn_args.serving_model_dir.")
+        if replicas.workers > 1 and not replicas.parameter_servers and not collectives.are_configured():
+            task.run.notice(
+                "separate-models",
+                f"WARNING: run_fn made no multi-worker strategy, so it trained {replicas.workers} SEPARATE MODELS, "
+                "and only the chief's is kept. Build the model inside `with tfx_flock.training.strategy().scope():`.",
+            )
+    task.run.signal(f"done.{task.details['generation']}.{task.name}")
+    # TensorFlow takes a peer's exit for a failure, so all stay until the supervisors stop them.
+    threading.Event().wait()
+    return Ending.DONE
+
+
+def serve(task: Task) -> Ending:
+    user_code.load(task.invocation.properties, "run_fn")  # It may register ops.
+    view = cluster.current()
+    spec = tf.train.ClusterSpec({role: list(hosts) for role, hosts in view.addresses.items()})
+    tf.distribute.Server(
+        spec, job_name=view.role, task_index=view.index, protocol=view.rpc_layer or "grpc"
+    ).join()
+    return Ending.DONE
+
+
+def evaluate(task: Task) -> Ending:
+    run = task.run
+    module, _ = user_code.load(task.invocation.properties, "run_fn")
+    if not callable(getattr(module, "eval_fn", None)):
+        problem = f"{module.__name__} has no function eval_fn(fn_args, checkpoint)"
+        if task.invocation.plan["needs_eval_fn"]:
+            raise ConfigError(f"Replicas(evaluator=True): {problem}. Define it beside run_fn.")
+        run.notice("no-eval-fn", f"WARNING: the evaluator pool has nothing to do, as {problem}.")
+        run.signal("evaluated")
+        return Ending.DONE
+    fn_args = _fn_args(task, is_chief=False)
+    logs = Location.of(task.artifacts()[1]["model_run"][0].uri) / "evaluator"
+    local_logs = os.path.join(task.scratch, "events")
+    writer = tf.summary.create_file_writer(local_logs)
+    while True:
+        is_trained = "trained" in run.signals()
+        pending = checkpoints.unevaluated(run.place)
+        for name in pending:
+            step, weights = checkpoints.fetch(run.place, name, Path(task.scratch, "checkpoint"))
+            values = _scalars(module.eval_fn(fn_args, str(weights)))
+            with writer.as_default(step):
+                for key, value in values.items():
+                    tf.summary.scalar(key, value)
+            writer.flush()
+            for file in Location.of(local_logs).files():
+                (logs / file.name).write(file.read())
+            run.note(f"evaluations/{name}", {"step": step, "metrics": values})
+        if is_trained and not pending:
+            if not (run.place / "evaluations").names():
+                run.notice(
+                    "no-checkpoint",
+                    "WARNING: the evaluator saw no checkpoint. A custom loop must call tfx_flock.training.save_checkpoint.",
+                )
+            run.signal("evaluated")
+            return Ending.DONE
+        time.sleep(2 * run.place.poll_seconds)
+
+
+def _scalars(result: object) -> dict[str, float]:
+    try:
+        if isinstance(result, Mapping):
+            return {str(name): float(value) for name, value in result.items()}
+    except (TypeError, ValueError):
+        pass
+    raise ConfigError(
+        f"eval_fn returned {repr(result)[:200]}. It must return a dict of numbers, "
+        "as model.evaluate(..., return_dict=True) does."
+    )
+
+
+def _fn_args(task: Task, is_chief: bool) -> Any:
+    """Every worker must save, or the chief's save blocks. All but the chief save into scratch folders."""
+    filesystems.load()
+    inputs, outputs = task.artifacts()
+    if is_chief:
+        Location.of(outputs["model"][0].uri).clear()  # An earlier generation may have died while saving.
+    else:
+        for key in ("model", "model_run"):
+            outputs[key][0].uri = os.path.join(task.scratch, key)
+    for key in ("model", "model_run"):
+        if Location.of(outputs[key][0].uri).is_local:
+            fileio.makedirs(outputs[key][0].uri)
+    return trainer_args.fn_args(inputs, outputs, task.invocation.properties)
+
+
+def _progress_writer(task: Task) -> Any:
+    last = 0.0
+
+    def write(epoch: fits.Epoch) -> None:
+        nonlocal last
+        if epoch.is_last or time.monotonic() - last >= 2:  # Buckets allow one write a second to an object.
+            last = time.monotonic()
+            task.run.note("progress", vars(epoch))
+
+    return write

@@ -1,0 +1,1 @@
+"""Optional helpers for a `run_fn`. A module file works without them."""

@@ -1,0 +1,1 @@
+"""The Tuner: its component, its executor, and what its replicas do."""

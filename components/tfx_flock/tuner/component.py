@@ -1,0 +1,61 @@
+"""The Tuner component."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from tfx.components.tuner import component as stock
+from tfx.dsl.components.base import executor_spec
+from tfx.types import component_spec, standard_artifacts, standard_component_specs
+
+from tfx_flock.jobs.job import Job
+from tfx_flock.settings.backend import BackendSettings
+from tfx_flock.settings.work import Search
+from tfx_flock.steps import component
+from tfx_flock.tuner import layout
+from tfx_flock.tuner.executor import TunerExecutor
+
+_STOCK = standard_component_specs.TunerSpec
+
+
+class TunerSpec(_STOCK):  # type: ignore[misc, valid-type]
+    PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.SEARCH)}
+    INPUTS: ClassVar = {
+        **_STOCK.INPUTS,
+        "warm_start": component_spec.ChannelParameter(type=standard_artifacts.TunerResults, optional=True),
+    }
+
+
+class Tuner(component.Component):
+    """The stock TFX Tuner, with trials that run in parallel and a search that survives failures.
+
+    Args:
+        *args, **kwargs: the stock Tuner's, with the same meaning.
+        backend: where the workers run. By default `Local()`, unless `custom_config` has the stock Vertex keys.
+        search: budgets, resuming, sampler and pruner.
+        warm_start: an earlier `tuner_results`, whose best points are tried first.
+
+    `backend` and `search` may each be a RuntimeParameter that holds the setting's `to_json()`.
+    """
+
+    SPEC_CLASS = TunerSpec
+    EXECUTOR_SPEC = executor_spec.ExecutorClassSpec(TunerExecutor)
+
+    def __init__(
+        self,
+        *args: Any,
+        backend: BackendSettings | Any = None,
+        search: Search | Any = None,
+        warm_start: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        extras = {
+            component.BACKEND: component.encode("backend", backend, BackendSettings),
+            layout.SEARCH: component.encode("search", search, Search),
+            "warm_start": warm_start,
+        }
+        super().__init__(stock.Tuner(*args, **kwargs), extras)
+
+    def _layout(self, title: str) -> tuple[BackendSettings, Job]:
+        decided = layout.decide(self.exec_properties)
+        return decided.backend, decided.shape(title)

@@ -1,0 +1,51 @@
+"""How many workers a search gets, and where they run."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tfx_flock.errors import ConfigError
+from tfx_flock.jobs import backends
+from tfx_flock.jobs.job import Job
+from tfx_flock.settings.backend import BackendSettings, Local
+from tfx_flock.settings.base import MAX_REPLICAS
+from tfx_flock.settings.work import Search
+from tfx_flock.steps import component, launch
+
+SEARCH = "flock_search"
+MAX_WORKERS_PER_MACHINE = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    backend: BackendSettings
+    search: Search
+    parallel_trials: int
+    per_replica: int
+
+    @property
+    def processes(self) -> int:
+        return self.parallel_trials * self.search.workers_per_trial
+
+    def shape(self, title: str) -> Job:
+        return launch.shape(title, math.ceil(self.processes / self.per_replica))
+
+
+def decide(properties: Mapping[str, Any]) -> Layout:
+    search = component.decode(properties, SEARCH, Search) or Search()
+    tune_args = json.loads(properties.get("tune_args") or "{}")
+    parallel = int(tune_args.get("num_parallel_trials") or tune_args.get("numParallelTrials") or 0)
+    backend = backends.parse(properties[component.BACKEND]) if properties.get(component.BACKEND) else Local()
+    parallel = parallel or 1
+    processes = parallel * search.workers_per_trial
+    limit = MAX_WORKERS_PER_MACHINE if isinstance(backend, Local) else MAX_REPLICAS
+    if not 0 < processes <= limit:
+        raise ConfigError(
+            f"num_parallel_trials={parallel} with workers_per_trial={search.workers_per_trial} makes {processes} "
+            f"workers. {type(backend).__name__} takes from 1 to {limit}."
+        )
+    return Layout(backend, search, parallel, getattr(backend, "trials_per_replica", processes))

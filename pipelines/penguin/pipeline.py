@@ -1,0 +1,126 @@
+"""Tunes, trains, evaluates and pushes a penguin classifier."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import tensorflow_model_analysis as tfma
+from tfx import v1 as tfx
+
+from tfx_flock import Local, Replicas, Trainer, Tuner
+
+HERE = Path(__file__).resolve().parent
+REQUIRED_ACCURACY = 0.9
+# Beam's default runner downloads a binary, and any Beam argument makes TFX build an sdist unless an image is named.
+BEAM_ARGS = [
+    "--runner=apache_beam.runners.portability.fn_api_runner.FnApiRunner",
+    "--sdk_container_image=unused",
+]
+
+
+def components(data: str, serving: str, backend: Any, replicas: Any) -> list[Any]:
+    module_file = str(HERE / "penguin_model.py")
+    # The search sees `eval`. Only the Evaluator sees `test`.
+    buckets = {"train": 3, "eval": 1, "test": 1}
+    splits = [tfx.proto.SplitConfig.Split(name=name, hash_buckets=count) for name, count in buckets.items()]
+    examples = tfx.components.CsvExampleGen(
+        input_base=data, output_config=tfx.proto.Output(split_config=tfx.proto.SplitConfig(splits=splits))
+    )
+    statistics = tfx.components.StatisticsGen(examples=examples.outputs["examples"])
+    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"])
+    transform = tfx.components.Transform(
+        examples=examples.outputs["examples"],
+        schema=schema.outputs["schema"],
+        module_file=module_file,
+        disable_statistics=True,
+    )
+    shared = {
+        "examples": transform.outputs["transformed_examples"],
+        "transform_graph": transform.outputs["transform_graph"],
+        "module_file": module_file,
+        "train_args": tfx.proto.TrainArgs(num_steps=20),
+        "eval_args": tfx.proto.EvalArgs(num_steps=3),
+        "backend": backend,
+    }
+    tuner = Tuner(**shared, tune_args=tfx.proto.TuneArgs(num_parallel_trials=2))
+    trainer = Trainer(**shared, hyperparameters=tuner.outputs["best_hyperparameters"], replicas=replicas)
+    evaluator = tfx.components.Evaluator(
+        examples=examples.outputs["examples"],
+        model=trainer.outputs["model"],
+        eval_config=eval_config(),
+        example_splits=["test"],
+    )
+    pusher = tfx.components.Pusher(
+        model=trainer.outputs["model"],
+        model_blessing=evaluator.outputs["blessing"],
+        push_destination=tfx.proto.PushDestination(
+            filesystem=tfx.proto.PushDestination.Filesystem(base_directory=serving)
+        ),
+    )
+    return [examples, statistics, schema, transform, tuner, trainer, evaluator, pusher]
+
+
+def eval_config() -> tfma.EvalConfig:
+    threshold = tfma.MetricThreshold(
+        value_threshold=tfma.GenericValueThreshold(lower_bound={"value": REQUIRED_ACCURACY})
+    )
+    model = tfma.ModelSpec(
+        signature_name="serving_default",
+        preprocessing_function_names=["label"],
+        label_key="label",
+        model_type="tf_generic",
+    )
+    accuracy = tfma.MetricConfig(class_name="SparseCategoricalAccuracy", threshold=threshold)
+    return tfma.EvalConfig(
+        model_specs=[model],
+        metrics_specs=[tfma.MetricsSpec(metrics=[accuracy])],
+        slicing_specs=[tfma.SlicingSpec()],
+    )
+
+
+def run(out: Path, backend: Any) -> int:
+    root = out / "pipeline"
+    tfx.orchestration.LocalDagRunner().run(
+        tfx.dsl.Pipeline(
+            pipeline_name="penguin",
+            pipeline_root=str(root),
+            components=components(str(HERE / "data"), str(out / "serving"), backend, Replicas(workers=2)),
+            metadata_connection_config=tfx.orchestration.metadata.sqlite_metadata_connection_config(
+                str(out / "metadata.db")
+            ),
+            beam_pipeline_args=BEAM_ARGS,
+        )
+    )
+    best = json.loads((latest(root / "Tuner/best_hyperparameters") / "best_hyperparameters.txt").read_text())
+    result = tfma.load_eval_result(str(latest(root / "Evaluator/evaluation")))
+    accuracy = result.get_metrics_for_slice()["sparse_categorical_accuracy"]["doubleValue"]
+    print(f"\nBest hyperparameters: {json.dumps(best['values'])}")
+    print(f"Held-out accuracy:    {accuracy:.3f}")
+    if accuracy < REQUIRED_ACCURACY:
+        print(f"That is under {REQUIRED_ACCURACY}, so the model was not pushed.")
+        return 1
+    print(f"Pushed model:         {latest(out / 'serving')}")
+    return 0
+
+
+def latest(folder: Path) -> Path:
+    return max(folder.iterdir(), key=lambda path: int(path.name))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("out/penguin"), help="where a run here writes")
+    arguments = parser.parse_args()
+    del sys.argv[1:]  # TFX hands the command line to Beam.
+    return run(arguments.out.resolve(), Local())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
