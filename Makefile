@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Replicas on the emulator start the `python` that PATH gives.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-wheel lint
 
 install: .venv/installed
 
@@ -14,6 +14,9 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
+
+test-wheel: install
+	scripts/test-wheel.sh
 
 lint: install
 	$(BIN)/ruff check .

@@ -120,9 +120,7 @@ class Location:
     def names(self) -> list[str]:
         """The entries directly under this prefix, sorted. Empty if there are none."""
         try:
-            found = (
-                os.listdir(self.uri) if self.is_local else self._remote("list", lambda f: f.listdir(self.uri))
-            )
+            found = os.listdir(self.uri) if self.is_local else self._remote("list", lambda f: f.listdir(self.uri))
         except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(name.rstrip("/") for name in found if name.strip("/") and not name.endswith(_PARTIAL))

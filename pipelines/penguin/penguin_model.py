@@ -55,9 +55,7 @@ def build_model(hp: keras_tuner.HyperParameters) -> tf_keras.Model:
 
 
 def tuner_fn(fn_args: tfx.components.FnArgs) -> tfx.components.TunerFnResult:
-    tuner = keras_tuner.RandomSearch(
-        build_model, "val_loss", max_trials=6, seed=1, directory=fn_args.working_dir
-    )
+    tuner = keras_tuner.RandomSearch(build_model, "val_loss", max_trials=6, seed=1, directory=fn_args.working_dir)
     return tfx.components.TunerFnResult(tuner, fit_arguments(fn_args, epochs=2))
 
 

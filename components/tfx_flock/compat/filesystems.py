@@ -25,9 +25,7 @@ def plugin_environment(uris: Iterable[str]) -> dict[str, str]:
     names = sorted(f"{p.__module__}:{p.__name__}" for p in plugins if not p.__module__.startswith("tfx."))
     for name in names:
         if name.startswith("__main__:"):
-            raise ConfigError(
-                f"Replicas cannot import the filesystem {name}. Move it to a module of its own."
-            )
+            raise ConfigError(f"Replicas cannot import the filesystem {name}. Move it to a module of its own.")
     return {_VARIABLE: ",".join(names)} if names else {}
 
 

@@ -60,9 +60,7 @@ def _wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     setattr(owner, name, wrapper)
 
 
-def _only_in_step(
-    replacement: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any
-) -> Any:
+def _only_in_step(replacement: Callable[..., Any], original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if getattr(_step, "rows", None) is None:
         return original(*args, **kwargs)
     return replacement(original, *args, **kwargs)
@@ -70,10 +68,7 @@ def _only_in_step(
 
 def _is_multi_worker(model: Any) -> bool:
     strategy = model.distribute_strategy
-    return (
-        isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
-        and strategy.extended._in_multi_worker_mode()
-    )
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and strategy.extended._in_multi_worker_mode()
 
 
 def _checked(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +84,9 @@ def _refusal(model: Any) -> str | None:
         return None
     if not _is_supported():
         low, high = (".".join(map(str, version)) for version in SUPPORTED)
-        return f"several workers need Keras {low} to {high}, and this is {keras.__version__}. Install one, or use tf_keras"
+        return (
+            f"several workers need Keras {low} to {high}, and this is {keras.__version__}. Install one, or use tf_keras"
+        )
     if model.jit_compile:
         return "XLA cannot compile a step that spans workers. Compile with jit_compile=False"
     if getattr(model.optimizer, "gradient_accumulation_steps", None):
@@ -103,9 +100,7 @@ def _build_from_local_batch(original: Any, model: Any, iterator: Any = None, dat
     if iterator is None or not _is_multi_worker(model):
         return original(model, iterator=iterator, data_batch=data_batch)
     for *_, batches in iterator:
-        return original(
-            model, data_batch=model.distribute_strategy.experimental_local_results(next(batches))[0]
-        )
+        return original(model, data_batch=model.distribute_strategy.experimental_local_results(next(batches))[0])
     return None
 
 
@@ -159,9 +154,7 @@ def _predict_locally(original: Any, model: Any, *args: Any, **kwargs: Any) -> An
     if not _is_multi_worker(model):
         return original(model, *args, **kwargs)
     if tf.distribute.has_strategy():
-        raise ConfigError(
-            "Keras 3 cannot `predict` inside a multi-worker scope. Call it after the `with` block."
-        )
+        raise ConfigError("Keras 3 cannot `predict` inside a multi-worker scope. Call it after the `with` block.")
     strategy, model._distribute_strategy = model._distribute_strategy, None
     try:
         return original(model, *args, **kwargs)
@@ -174,9 +167,7 @@ def _total(value: Any) -> Any:
 
 
 def _ratio(part: Any, whole: Any, dtype: Any) -> Any:
-    return tf.cast(
-        tf.math.divide_no_nan(tf.cast(part, tf.float32), _total(tf.cast(whole, tf.float32))), dtype
-    )
+    return tf.cast(tf.math.divide_no_nan(tf.cast(part, tf.float32), _total(tf.cast(whole, tf.float32))), dtype)
 
 
 def _reduce_values(original: Any, values: Any, sample_weight: Any = None, reduction: str = _MEANS[0]) -> Any:
@@ -186,9 +177,7 @@ def _reduce_values(original: Any, values: Any, sample_weight: Any = None, reduct
     if values.shape.rank == 0:
         return _share_of_batch(None, values)
     by_weight = reduction == "mean_with_sample_weight" and sample_weight is not None
-    return _ratio(
-        tf.reduce_sum(values), tf.reduce_sum(sample_weight) if by_weight else tf.size(values), values.dtype
-    )
+    return _ratio(tf.reduce_sum(values), tf.reduce_sum(sample_weight) if by_weight else tf.size(values), values.dtype)
 
 
 def _apply_mask(original: Any, sample_weight: Any, mask: Any, dtype: Any, reduction: str) -> Any:

@@ -54,7 +54,5 @@ def promotable(oracle: Any) -> set[str]:
         rounds = bracket["rounds"]
         for number in range(1, len(rounds)):
             if len(rounds[number]) < oracle._get_size(bracket["bracket_num"], number):
-                ids |= {entry["id"] for entry in rounds[number - 1]} - {
-                    entry["past_id"] for entry in rounds[number]
-                }
+                ids |= {entry["id"] for entry in rounds[number - 1]} - {entry["past_id"] for entry in rounds[number]}
     return ids

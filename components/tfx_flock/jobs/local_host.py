@@ -12,7 +12,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tfx_flock.cluster import Cluster
+from tfx_flock.cluster import Cluster, Role
 from tfx_flock.jobs.job import Job
 from tfx_flock.processes import children, resources
 
@@ -61,7 +61,7 @@ def _supervise(job: Job, folder: Path) -> str | None:
 
 
 def _environments(job: Job, ports: resources.Ports) -> dict[str, children.Environment]:
-    addresses = {
+    addresses: dict[Role, tuple[str, ...]] = {
         role: tuple(f"127.0.0.1:{ports.take()}" for _ in range(count))
         for role, count in job.counts.items()
         if role != "evaluator"

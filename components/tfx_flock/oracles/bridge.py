@@ -91,6 +91,7 @@ class Bridge:
             return
         oracle, ledger, max_trials = self._oracle, Ledger(), self._oracle.max_trials
         compat.reseed(oracle, events[0]["seed"])
+        self._sampler.resumed_trials = sum(event["event"] == "proposed" for event in events)
         state = None
         for event in events:
             ledger.apply(event)
@@ -179,13 +180,9 @@ class Bridge:
         hps = self._oracle.trials[trial_id].hyperparameters
         if declarations:
             given = {identity(entry) for entry in space.to_entries(hps.space)}
-            fresh = {
-                identity(entry): entry for entry in reversed(declarations) if identity(entry) not in given
-            }
+            fresh = {identity(entry): entry for entry in reversed(declarations) if identity(entry) not in given}
             try:
-                added = space.from_entries(
-                    [entry for entry in declarations if fresh.get(identity(entry)) is entry]
-                )
+                added = space.from_entries([entry for entry in declarations if fresh.get(identity(entry)) is entry])
             except Exception as error:
                 raise _Unusable(f"It declared a hyperparameter that the chief cannot read: {error}") from None
             hps.merge(added, overwrite=False)
@@ -225,9 +222,7 @@ class Bridge:
     def _report(self, trial_id: str, reports: list[dict[str, Any]]) -> None:
         needed = {self._objective["name"], *self._objective["parts"]}
         reported = [set(report["metrics"]) for report in reports]
-        if not needed <= set().union(*reported) or not all(
-            set(self._objective["parts"]) <= r for r in reported
-        ):
+        if not needed <= set().union(*reported) or not all(set(self._objective["parts"]) <= r for r in reported):
             raise _Unusable(f"It did not report {sorted(needed)}.")
         for report in reports:
             self._oracle.update_trial(trial_id, report["metrics"], step=report["step"])
@@ -281,6 +276,8 @@ def _choose_sampler(oracle: Any, name: str | None, objective: dict[str, Any]) ->
             f"Search(sampler={name!r}) would replace the choices of {type(oracle).__name__}, which are its "
             "whole point. Drop the sampler, or use keras_tuner.RandomSearch in tuner_fn."
         )
+    if name == "cmaes" and len(objective["parts"]) > 1:
+        raise ConfigError("Search(sampler='cmaes') takes a single objective. Use 'nsga2' or 'tpe' for several.")
     from tfx_flock.oracles.optuna_sampler import OptunaSampler
 
     return OptunaSampler(oracle, name, objective["parts"])

@@ -78,9 +78,7 @@ class OracleProxy:
                 break
         self._learn(reply["space"])
         self.assignment, self._reports, self._variants = reply, [], []
-        self.trial = _Trial(
-            space.container(self._space[: reply["space_size"]], reply["values"]), reply["trial"]
-        )
+        self.trial = _Trial(space.container(self._space[: reply["space_size"]], reply["values"]), reply["trial"])
         if reply["declare"]:
             self._must_declare.set()
             self._declare_when_quiet(len(self.trial.hyperparameters.space))
@@ -91,9 +89,7 @@ class OracleProxy:
         if self.trial is None or trial_id != self.trial.trial_id:
             raise ValueError(f"A worker can report only on the trial that it runs, not on {trial_id!r}.")
         if missing := set(self._parts) - set(metrics):
-            raise ValueError(
-                f"The objective {sorted(missing)} is not among the trial's metrics: {sorted(metrics)}."
-            )
+            raise ValueError(f"The objective {sorted(missing)} is not among the trial's metrics: {sorted(metrics)}.")
         report = {name: float(value) for name, value in metrics.items()}
         self._reports.append({"step": int(step), "metrics": report})
         self._track(self.trial, self._reports[-1])
@@ -166,10 +162,7 @@ class OracleProxy:
                 self._variants.append(entry)
 
     def _declarations(self) -> Space:
-        return (
-            space.to_entries(self.trial.hyperparameters.space[self.assignment["space_size"] :])
-            + self._variants
-        )
+        return space.to_entries(self.trial.hyperparameters.space[self.assignment["space_size"] :]) + self._variants
 
     def _declare_when_quiet(self, size: int) -> None:
         """A trial that never calls `fit` or reports gives no other sign that it has declared all it will."""

@@ -18,6 +18,7 @@ class Sampler:
 
     def __init__(self, oracle: Any) -> None:
         self.oracle = oracle
+        self.resumed_trials = 0
         self._populate = oracle.populate_space
 
     def suggest(self, trial_id: str) -> Values | None:
@@ -102,9 +103,7 @@ class Grid(Sampler):
             values = self.oracle.trials[trial_id].hyperparameters.values
             pairs = zip(hps[:before], lists, strict=False)
             return tuple(
-                options.index(values[hp.name])
-                if space.is_active(hp, values) and values.get(hp.name) in options
-                else 0
+                options.index(values[hp.name]) if space.is_active(hp, values) and values.get(hp.name) in options else 0
                 for hp, options in pairs
             )
 

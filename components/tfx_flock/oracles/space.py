@@ -25,9 +25,7 @@ def to_entries(space: Iterable[Any]) -> Space:
 
 
 def from_entries(entries: Space) -> list[Any]:
-    return list(
-        keras_tuner.HyperParameters.from_config({"space": copy.deepcopy(entries), "values": {}}).space
-    )
+    return list(keras_tuner.HyperParameters.from_config({"space": copy.deepcopy(entries), "values": {}}).space)
 
 
 def container(space: Iterable[Any], values: Values) -> Any:
@@ -84,8 +82,6 @@ def _member(hp: Any, value: Any) -> Any:
         return int(value) if is_number and hp.min_value <= value <= hp.max_value and value % 1 == 0 else None
     for option in (hp.default, *every_value(hp)):
         # Stock parallel searches stored floats in single precision.
-        if option == value or (
-            is_number and isinstance(option, float) and math.isclose(option, value, rel_tol=1e-6)
-        ):
+        if option == value or (is_number and isinstance(option, float) and math.isclose(option, value, rel_tol=1e-6)):
             return option
     return None

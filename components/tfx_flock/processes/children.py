@@ -183,9 +183,7 @@ class Children:
             process.terminate()
         deadline = time.monotonic() + self._grace
         for name, process in processes.items():
-            while (
-                process.exitcode is None and time.monotonic() < deadline and not is_stopped(process.pid or 0)
-            ):
+            while process.exitcode is None and time.monotonic() < deadline and not is_stopped(process.pid or 0):
                 time.sleep(0.005)
             process.kill()
             while process.exitcode is None and time.monotonic() < deadline + 10:

@@ -55,9 +55,7 @@ def gpu_ids() -> list[str]:
     if visible is None and shutil.which("nvidia-smi"):
         with contextlib.suppress(OSError, subprocess.SubprocessError):
             query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-            return subprocess.run(
-                query, capture_output=True, text=True, timeout=30, check=True
-            ).stdout.split()
+            return subprocess.run(query, capture_output=True, text=True, timeout=30, check=True).stdout.split()
     return [gpu.strip() for gpu in (visible or "").split(",") if gpu.strip() not in ("", "-1")]
 
 

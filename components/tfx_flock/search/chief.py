@@ -85,9 +85,7 @@ class Chief:
         self._last_work = self._clock()
         if worker not in self.ledger.leases and self.ledger.waiting and not self.ledger.ended:
             trial = next(iter(self.ledger.waiting.values()))
-            self.record(
-                {"event": "started", "trial": trial.id, "attempt": len(trial.attempts) + 1, "worker": worker}
-            )
+            self.record({"event": "started", "trial": trial.id, "attempt": len(trial.attempts) + 1, "worker": worker})
         return self.ledger.leases.get(worker)
 
     def declare(self, request: Mapping[str, Any]) -> None:
@@ -118,11 +116,7 @@ class Chief:
             )
         if not self._accepts(request.get("declarations", ())):
             return False
-        fields = {
-            k: request[k]
-            for k in ("values", "declarations", "reports", "message", "checkpoint")
-            if k in request
-        }
+        fields = {k: request[k] for k in ("values", "declarations", "reports", "message", "checkpoint") if k in request}
         retry = request["outcome"] == "error" and trial.count("error") < self.rules.max_retries
         self._finish(trial, request["outcome"], retry, **fields)
         return True
@@ -185,11 +179,7 @@ class Chief:
     def _held(self, request: Mapping[str, Any]) -> Trial | None:
         self.workers.hear(request["worker"])
         trial = self.ledger.leases.get(request["worker"])
-        return (
-            trial
-            if trial and (trial.id, len(trial.attempts)) == (request["trial"], request["attempt"])
-            else None
-        )
+        return trial if trial and (trial.id, len(trial.attempts)) == (request["trial"], request["attempt"]) else None
 
     def _accepts(self, declarations: Space) -> bool:
         if refusal := self._inherited.refusal(declarations):
@@ -217,11 +207,7 @@ class Chief:
     def _check_results(self) -> None:
         ledger, search, limit = self.ledger, self.rules.search, self.rules.max_consecutive_errors
         best = ledger.best.score if ledger.best else None
-        if (
-            search.target_score is not None
-            and best is not None
-            and not ledger.is_better(search.target_score, best)
-        ):
+        if search.target_score is not None and best is not None and not ledger.is_better(search.target_score, best):
             self.end("target_score")
         elif search.max_failed_trials is not None and ledger.run_failures > search.max_failed_trials:
             self.end(

@@ -42,9 +42,7 @@ class Client:
         self._metadata = ((messages.TOKEN_HEADER, token),)
         self._patience = patience
         self._channel = grpc.insecure_channel(address, options=_OPTIONS)
-        self._methods = {
-            name: self._channel.unary_unary(f"/{messages.SERVICE}/{name}") for name in messages.REQUESTS
-        }
+        self._methods = {name: self._channel.unary_unary(f"/{messages.SERVICE}/{name}") for name in messages.REQUESTS}
 
     def call(self, method: str, request: Mapping[str, Any], patience: float | None = None) -> dict[str, Any]:
         """Tries until the chief answers, for up to `patience` seconds."""

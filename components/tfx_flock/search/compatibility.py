@@ -24,18 +24,14 @@ def identity(entry: dict[str, Any]) -> str:
 
 def definition(entry: dict[str, Any]) -> str:
     fields = {k: v for k, v in entry["config"].items() if k not in ("name", "conditions") and v is not None}
-    return (
-        f"{entry['class_name']}({', '.join(f'{name}={value!r}' for name, value in sorted(fields.items()))})"
-    )
+    return f"{entry['class_name']}({', '.join(f'{name}={value!r}' for name, value in sorted(fields.items()))})"
 
 
 def refusal(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     """Why a search with the signature `now` may not continue one with the signature `before`."""
     now = json.loads(json.dumps(now))
     changes = [
-        f"{key}: was {before[key]}, now {now[key]}"
-        for key in ("oracle", "objective")
-        if before[key] != now[key]
+        f"{key}: was {before[key]}, now {now[key]}" for key in ("oracle", "objective") if before[key] != now[key]
     ]
     old, new = ({identity(e): definition(e) for e in signature["space"]} for signature in (before, now))
     changes += [
@@ -52,9 +48,7 @@ def refusal(before: dict[str, Any], now: dict[str, Any]) -> str | None:
     ]
     if not changes and not data:
         return None
-    advice = (
-        " A search that starts with Search(data_version=...) compares that label instead." if data else ""
-    )
+    advice = " A search that starts with Search(data_version=...) compares that label instead." if data else ""
     return _message(changes + data) + advice
 
 

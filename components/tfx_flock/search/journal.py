@@ -84,9 +84,7 @@ class Reader:
                 names = [name for name, span in spans[writer].items() if missing[0] in span]
                 if not names and self._is_listed(writer, missing[0]):
                     raise FileNotFoundError  # A listing taken during writes can have holes.
-                problem = (
-                    f"{names[0]} is unreadable" if names else f"batch {missing[0]} of {writer} is missing"
-                )
+                problem = f"{names[0]} is unreadable" if names else f"batch {missing[0]} of {writer} is missing"
                 raise JournalError(
                     f"The journal in {self.directory} is damaged: {problem}. Nothing was changed. "
                     "Restore it from a copy, or give Search(directory=...) a new place to start again."
@@ -141,9 +139,7 @@ class Writer:
         Raises:
             Deposed: a newer chief exists, so the events must not be acknowledged.
         """
-        batch: dict[str, Any] = (
-            {"events": events} if self._count else {"after": self.inherited.tip, "events": events}
-        )
+        batch: dict[str, Any] = {"events": events} if self._count else {"after": self.inherited.tip, "events": events}
         self._unbundled.append(json.dumps(batch, separators=(",", ":")))
         self._put(self._count, self._unbundled[-1:])
         self._count += 1

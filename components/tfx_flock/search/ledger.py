@@ -94,9 +94,7 @@ class Ledger:
     def ranked(self) -> list[Trial]:
         """Completed trials, best first."""
         completed = [trial for trial in self.trials.values() if trial.status is TrialStatus.COMPLETED]
-        return sorted(
-            completed, key=lambda trial: trial.score or 0.0, reverse=self.objective["direction"] == "max"
-        )
+        return sorted(completed, key=lambda trial: trial.score or 0.0, reverse=self.objective["direction"] == "max")
 
     def pareto_front(self) -> list[Trial]:
         """The completed trials that no other beats on one objective without losing on another."""

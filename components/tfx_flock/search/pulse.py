@@ -37,9 +37,7 @@ def beat(address: str, token: str, roster: Location, lease_timeout: float) -> No
             alive = [worker for worker, pid in known["alive"] if not is_stopped(pid)]
             dead = {worker: cause for worker, cause in known["dead"].items() if worker not in reported}
             with contextlib.suppress(ChiefUnreachable):
-                revoked = client.call("heartbeat", {"alive": alive, "dead": dead}, patience=3 * interval)[
-                    "revoked"
-                ]
+                revoked = client.call("heartbeat", {"alive": alive, "dead": dead}, patience=3 * interval)["revoked"]
                 reported = known["dead"]
                 for worker, pid in known["alive"]:
                     if worker in revoked:

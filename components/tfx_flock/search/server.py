@@ -54,9 +54,7 @@ class Server:
                 ("grpc.so_reuseport", 0),
             ]
         )
-        handlers = {
-            name: grpc.unary_unary_rpc_method_handler(self._handler(name)) for name in messages.REQUESTS
-        }
+        handlers = {name: grpc.unary_unary_rpc_method_handler(self._handler(name)) for name in messages.REQUESTS}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(messages.SERVICE, handlers)])
         server.add_insecure_port(address)
         await server.start()
@@ -155,9 +153,7 @@ class Server:
                 request = json.loads(data)
                 checker.validate_python(request, strict=True)
             except (ValueError, RecursionError) as error:
-                await context.abort(
-                    grpc.StatusCode.INVALID_ARGUMENT, f"Malformed {method}: {str(error)[:500]}"
-                )
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"Malformed {method}: {str(error)[:500]}")
             return json.dumps(await serve(request)).encode()
 
         return handle

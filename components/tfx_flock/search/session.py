@@ -97,7 +97,5 @@ class Session:
 
 
 def _check(contents: journal.Contents, opened: journal.Event, state: Location) -> None:
-    if contents.events and (
-        refusal := compatibility.refusal(contents.events[0]["signature"], opened["signature"])
-    ):
+    if contents.events and (refusal := compatibility.refusal(contents.events[0]["signature"], opened["signature"])):
         raise JournalError(f"Cannot resume {state}. {refusal}")

@@ -47,9 +47,7 @@ class Settings:
             value = getattr(self, name)
             value = os.fspath(value) if isinstance(value, os.PathLike) else value
             if type(value).__name__ == "RuntimeParameter":
-                self._refuse(
-                    name, "Pipelines substitute whole settings only: pass one RuntimeParameter of JSON"
-                )
+                self._refuse(name, "Pipelines substitute whole settings only: pass one RuntimeParameter of JSON")
             if not _fits(value, hint, checker):
                 self._refuse(name, f"It must be of type {self.__dataclass_fields__[name].type}")
             # A copy, so that later changes to the user's dict cannot reach a checked setting.
@@ -113,13 +111,10 @@ class Settings:
 
 
 @functools.cache
-def _field_types(cls: type[Settings]) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:
+def _field_types(cls: type) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:
     hints = typing.get_type_hints(cls)
     fields = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-    return {
-        name: (hint, None if _nested_class(hint) else pydantic.TypeAdapter(hint))
-        for name, hint in fields.items()
-    }
+    return {name: (hint, None if _nested_class(hint) else pydantic.TypeAdapter(hint)) for name, hint in fields.items()}
 
 
 def _nested_class(hint: Any) -> type[Settings] | None:

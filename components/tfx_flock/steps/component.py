@@ -34,9 +34,7 @@ def encode(argument: str, value: object, kind: type[Settings]) -> Any:
     if value is None or (isinstance(value, data_types.RuntimeParameter) and value.ptype is str):
         return value
     if not isinstance(value, kind):
-        wanted = (
-            "Local(), Vertex(...) or Kubernetes(...)" if kind is BackendSettings else f"{kind.__name__}(...)"
-        )
+        wanted = "Local(), Vertex(...) or Kubernetes(...)" if kind is BackendSettings else f"{kind.__name__}(...)"
         raise ConfigError(f"{argument}={value!r}: it must be {wanted}, or a RuntimeParameter of type str.")
     return value.to_json()
 
@@ -49,6 +47,7 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
     def __init__(self, stock: Any, extras: dict[str, Any], custom_executor_spec: Any = None) -> None:
         """`stock` is the stock component for the same arguments, which has checked and encoded them."""
         outputs = {key: types.Channel(type=channel.type) for key, channel in stock.outputs.items()}
+        extras = {key: value for key, value in extras.items() if value is not None}
         spec = self.SPEC_CLASS(**stock.inputs, **stock.exec_properties, **outputs, **extras)
         super().__init__(spec=spec, custom_executor_spec=custom_executor_spec)
         if udf_utils.should_package_user_modules():
@@ -73,9 +72,7 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
 
     def _runtime_parameters(self) -> list[str]:
         deciding = [
-            key
-            for key in self.exec_properties
-            if key.startswith("flock_") or key in ("custom_config", "tune_args")
+            key for key in self.exec_properties if key.startswith("flock_") or key in ("custom_config", "tune_args")
         ]
         return [key for key in deciding if not isinstance(self.exec_properties[key], str | None)]
 

@@ -116,9 +116,7 @@ class Launch:
         step = self.step
         for output in map(Location.of, _uris(step.outputs)):
             if f"{self.state.uri}/".startswith(f"{output.uri}/"):
-                raise ConfigError(
-                    f"The state directory {self.state} lies in the output {output}. Name another."
-                )
+                raise ConfigError(f"The state directory {self.state} lies in the output {output}. Name another.")
         if isinstance(self.settings, Local) and (size := cluster.current().size) > 1:
             raise ConfigError(
                 f"TF_CONFIG or CLUSTER_SPEC puts this step in a cluster of {size} replicas, each of which would "
@@ -157,12 +155,8 @@ class Launch:
         properties = {key: value for key, value in step.properties.items() if not key.startswith("flock_")}
         inputs, outputs = map(artifact_utils.jsonify_artifact_dict, (step.inputs, step.outputs))
         is_remote = not isinstance(self.settings, Local)
-        run.write_invocation(
-            Invocation(step.kind, step.title, inputs, outputs, properties, self.plan, is_remote)
-        )
-        run.note(
-            "job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings)}
-        )
+        run.write_invocation(Invocation(step.kind, step.title, inputs, outputs, properties, self.plan, is_remote))
+        run.note("job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings)})
         name = backend.submit(job)
         step.say(f"job {name} submitted; logs in {run.logs}")
         return name
@@ -193,9 +187,7 @@ class Launch:
         if "finished" not in run.signals():
             raise self._failure(run, name, status)
         if not self.has_outputs():
-            raise JobError(
-                f"The job {name} finished, but its outputs are not here. Do replicas share this storage?"
-            )
+            raise JobError(f"The job {name} finished, but its outputs are not here. Do replicas share this storage?")
 
     def _failure(self, run: Run, name: str, status: Status | None) -> JobError:
         failure = run.first_failure()
@@ -219,9 +211,7 @@ class Launch:
             if name := name or (run.read_note("job") and backend.find(run.key)) or None:
                 backend.cancel(name)
         except Exception as error:
-            self.step.say(
-                f"WARNING: could not cancel the job {name or run.key}, which may still run: {error}"
-            )
+            self.step.say(f"WARNING: could not cancel the job {name or run.key}, which may still run: {error}")
             run.signal("cancelled")  # Replicas that can read this will stop by themselves.
         if run.read_note("job"):
             run.note("closed", {"outcome": outcome, "job": name})

@@ -58,9 +58,7 @@ class Logs:
                 fresh = fresh if final else fresh[: fresh.rfind(b"\n") + 1]
                 self._echoed[name] += len(fresh)
                 prefix = name.removesuffix(".log")
-                sys.stdout.writelines(
-                    f"[{prefix}] {line}\n" for line in fresh.decode(errors="replace").splitlines()
-                )
+                sys.stdout.writelines(f"[{prefix}] {line}\n" for line in fresh.decode(errors="replace").splitlines())
                 sys.stdout.flush()
             if is_due and size > self._uploaded[name]:
                 with contextlib.suppress(OSError):  # A log is not worth the job.

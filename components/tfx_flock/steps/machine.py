@@ -34,9 +34,7 @@ class Machine:
     def is_finished(self) -> bool:
         return "finished" in self.signals
 
-    def start(
-        self, name: str, entry: str, env: Environment, *, has_peers: bool = False, **details: Any
-    ) -> int:
+    def start(self, name: str, entry: str, env: Environment, *, has_peers: bool = False, **details: Any) -> int:
         """Starts a task with an empty scratch folder, and returns its process id."""
         if name in self._folders:
             shutil.rmtree(self._folders[name], ignore_errors=True)

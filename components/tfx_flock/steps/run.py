@@ -38,9 +38,7 @@ class Run:
     def all_in(cls, state: Location) -> list[Run]:
         """Oldest first."""
         names = (state / "runs").names()
-        return [
-            cls(state / "runs" / name) for name in names if re.fullmatch(r"\d{4,}-[0-9a-f]+-[0-9a-f]+", name)
-        ]
+        return [cls(state / "runs" / name) for name in names if re.fullmatch(r"\d{4,}-[0-9a-f]+-[0-9a-f]+", name)]
 
     @classmethod
     def new(cls, state: Location, execution: str) -> Run:
@@ -109,9 +107,7 @@ class Run:
 
     def first_failure(self) -> dict[str, Any] | None:
         """The earliest, since later ones tend to be its consequences."""
-        failures = [
-            self.read_note(f"signals/{name}") for name in self.signals() if name.startswith("failed.")
-        ]
+        failures = [self.read_note(f"signals/{name}") for name in self.signals() if name.startswith("failed.")]
         return min(filter(None, failures), key=lambda failure: failure["time"], default=None)
 
 

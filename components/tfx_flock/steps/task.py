@@ -75,9 +75,7 @@ class Task:
             print(text, flush=True)
             if self.has_peers and is_peer_error(text):
                 return Ending.PEER_LOST
-            self.run.fail(
-                self.name, str(error) if isinstance(error, FlockError) and not error.__cause__ else text
-            )
+            self.run.fail(self.name, str(error) if isinstance(error, FlockError) and not error.__cause__ else text)
             ending = Ending.FAILED
         exit_handlers.run()
         return ending

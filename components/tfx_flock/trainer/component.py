@@ -52,9 +52,7 @@ class Trainer(component.Component):
         if getattr(custom_executor_spec, "class_path", None) in _REPLACED_EXECUTORS:
             custom_executor_spec = None
         elif custom_executor_spec and (backend or replicas):
-            raise ConfigError(
-                "custom_executor_spec replaces the executor that reads backend and replicas. Drop one."
-            )
+            raise ConfigError("custom_executor_spec replaces the executor that reads backend and replicas. Drop one.")
         extras = {
             component.BACKEND: component.encode("backend", backend, BackendSettings),
             layout.REPLICAS: component.encode("replicas", replicas, Replicas),

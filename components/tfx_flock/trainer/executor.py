@@ -18,9 +18,7 @@ _MAX_PROPERTIES = 50
 class TrainerExecutor(component.Executor):
     """Also runs on the stock Trainer's execution properties alone."""
 
-    def Do(
-        self, input_dict: launch.Artifacts, output_dict: launch.Artifacts, exec_properties: dict[str, Any]
-    ) -> None:
+    def Do(self, input_dict: launch.Artifacts, output_dict: launch.Artifacts, exec_properties: dict[str, Any]) -> None:
         step = launch.Step("trainer", input_dict, output_dict, exec_properties, self.context)
         user_code.check(exec_properties, "run_fn")
         decided = layout.decide(exec_properties)
@@ -32,9 +30,7 @@ class TrainerExecutor(component.Executor):
             "frozen_after": 60,
         }
         state = step.default_state("model")
-        job = launch.Launch(
-            step, decided.backend, state, decided.shape(step.title), plan, lambda: bool(model.names())
-        )
+        job = launch.Launch(step, decided.backend, state, decided.shape(step.title), plan, lambda: bool(model.names()))
         try:
             run, name = job.run(_Relay(step))
         except BaseException:

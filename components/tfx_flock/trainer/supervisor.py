@@ -25,9 +25,7 @@ def supervise(machine: Machine) -> None:
     replicas = Replicas.from_json(plan["replicas"])
     if not replicas.parameter_servers:
         # Vertex lists a Reduction Server pool where parameter servers would be.
-        cluster = replace(
-            cluster, addresses={role: hosts for role, hosts in cluster.addresses.items() if role != "ps"}
-        )
+        cluster = replace(cluster, addresses={role: hosts for role, hosts in cluster.addresses.items() if role != "ps"})
     if plan["borrows_evaluator"]:
         cluster = cluster.with_evaluator()
     if cluster.role == "evaluator":
@@ -35,9 +33,7 @@ def supervise(machine: Machine) -> None:
         return
     expected = replicas.workers + replicas.parameter_servers
     if cluster.size != expected:
-        raise JobError(
-            f"The job should have {expected} replicas, but TF_CONFIG or CLUSTER_SPEC lists {cluster.size}."
-        )
+        raise JobError(f"The job should have {expected} replicas, but TF_CONFIG or CLUSTER_SPEC lists {cluster.size}.")
     _Member(machine, cluster, replicas).run()
 
 
@@ -49,9 +45,7 @@ def _evaluate(machine: Machine, replicas: Replicas) -> None:
             pass
         if ended[0].code == Ending.DONE:
             return
-    raise JobError(
-        f"The evaluator {ended[0]}, and has used up Replicas(max_restarts={replicas.max_restarts})."
-    )
+    raise JobError(f"The evaluator {ended[0]}, and has used up Replicas(max_restarts={replicas.max_restarts}).")
 
 
 class _Member:
@@ -75,17 +69,12 @@ class _Member:
             if ended:
                 self._rejoin(ended[0])
             elif rendezvous.is_superseded():
-                if (
-                    self._name not in machine.children
-                    or self._waited("stop", generation) > _LAST_WORDS_SECONDS
-                ):
+                if self._name not in machine.children or self._waited("stop", generation) > _LAST_WORDS_SECONDS:
                     machine.children.stop([self._name])
                     rendezvous.join({})
             elif self._name not in machine.children:
                 self._start_when_all_are_ready()
-            elif (
-                self._cluster.is_chief and f"done.{generation}.chief" in machine.signals and self._conclude()
-            ):
+            elif self._cluster.is_chief and f"done.{generation}.chief" in machine.signals and self._conclude():
                 return
 
     def _rejoin(self, ended: Exit) -> None:
@@ -104,9 +93,7 @@ class _Member:
         waited = time.monotonic() - rendezvous.joined_at
         if generation > replicas.max_restarts and (not missing or waited > 30):
             cause, log = self._cause()
-            raise JobError(
-                f"{cause}, and Replicas(max_restarts={replicas.max_restarts}) is used up.\n{log}".rstrip()
-            )
+            raise JobError(f"{cause}, and Replicas(max_restarts={replicas.max_restarts}) is used up.\n{log}".rstrip())
         if missing and waited > replicas.startup_timeout:
             raise JobError(
                 f"{', '.join(missing)} did not {'come back' if generation else 'arrive'} within "
@@ -128,9 +115,7 @@ class _Member:
 
     def _cause(self) -> tuple[str, str]:
         notes = self._rendezvous.notes().values()
-        found = [
-            (note[key], note.get("log", "")) for key in ("cause", "symptom") for note in notes if key in note
-        ]
+        found = [(note[key], note.get("log", "")) for key in ("cause", "symptom") for note in notes if key in note]
         return found[0] if found else ("A replica was lost", "")
 
     def _conclude(self) -> bool:

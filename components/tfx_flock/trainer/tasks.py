@@ -53,9 +53,7 @@ def train(task: Task) -> Ending:
         gc.collect()  # Summary writers flush when they are collected.
         exit_handlers.run()
     if is_chief:
-        if not Location.of(fn_args.serving_model_dir).names() and not os.path.isfile(
-            fn_args.serving_model_dir
-        ):
+        if not Location.of(fn_args.serving_model_dir).names() and not os.path.isfile(fn_args.serving_model_dir):
             raise JobError("run_fn returned without a model. It must save one to fn_args.serving_model_dir.")
         if replicas.workers > 1 and not replicas.parameter_servers and not collectives.are_configured():
             task.run.notice(
@@ -73,9 +71,7 @@ def serve(task: Task) -> Ending:
     user_code.load(task.invocation.properties, "run_fn")  # It may register ops.
     view = cluster.current()
     spec = tf.train.ClusterSpec({role: list(hosts) for role, hosts in view.addresses.items()})
-    tf.distribute.Server(
-        spec, job_name=view.role, task_index=view.index, protocol=view.rpc_layer or "grpc"
-    ).join()
+    tf.distribute.Server(spec, job_name=view.role, task_index=view.index, protocol=view.rpc_layer or "grpc").join()
     return Ending.DONE
 
 

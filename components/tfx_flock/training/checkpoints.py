@@ -86,9 +86,7 @@ class Store:
     def _keeps_own_backup(self, fit: fits.Fit) -> bool:
         """Leaves resuming to the user's BackupAndRestore, unless workers would disagree about its state."""
         for backup in [c for c in fit.callbacks if type(c).__name__ == "BackupAndRestore"]:
-            is_unsafe = (
-                str(backup.backup_dir).startswith(self._private_folder) or fit.library.__name__ == "keras"
-            )
+            is_unsafe = str(backup.backup_dir).startswith(self._private_folder) or fit.library.__name__ == "keras"
             if not (is_unsafe and self._every and cluster.current().size > 1):
                 return True
             logging.getLogger(__name__).warning("BackupAndRestore is replaced by the job's own checkpoints.")
@@ -96,11 +94,7 @@ class Store:
         return False
 
     def _download(self, series: str) -> int | None:
-        return (
-            fetch(self._run, self._latest[series], self._scratch / series)[0]
-            if series in self._latest
-            else None
-        )
+        return fetch(self._run, self._latest[series], self._scratch / series)[0] if series in self._latest else None
 
     def _publish(self, series: str, step: int) -> None:
         if not self._is_chief:

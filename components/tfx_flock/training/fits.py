@@ -114,9 +114,7 @@ class Resumable:
 
     def run(self) -> Any:
         self._fit.callbacks.append(
-            self._fit.library.callbacks.LambdaCallback(
-                on_epoch_end=self._on_epoch_end, on_train_end=self._on_train_end
-            )
+            self._fit.library.callbacks.LambdaCallback(on_epoch_end=self._on_epoch_end, on_train_end=self._on_train_end)
         )
         history = self._fit.run()
         if self.earlier:
@@ -168,9 +166,7 @@ def _adapt(callback: Any, library: Any) -> Any:
         return callback
     # Only hooks that do something: tf_keras slows down for any batch hook.
     overridden = [
-        n
-        for n in _HOOKS
-        if getattr(type(callback), n, None) is not getattr(keras.callbacks.Callback, n, None)
+        n for n in _HOOKS if getattr(type(callback), n, None) is not getattr(keras.callbacks.Callback, n, None)
     ]
     wanted = {*overridden, *(name for name in _HOOKS if name in vars(callback))}
     methods = {name: staticmethod(getattr(callback, name)) for name in (*wanted, "set_model", "set_params")}

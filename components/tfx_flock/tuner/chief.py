@@ -52,13 +52,9 @@ def open_search(
     warm_points: list[dict[str, object]],
 ) -> tuple[Bridge, Session]:
     oracle = user.tuner.oracle
-    rules = Rules(
-        search, oracle.max_retries_per_trial, oracle.max_consecutive_failed_trials, user.space_may_grow
-    )
+    rules = Rules(search, oracle.max_retries_per_trial, oracle.max_consecutive_failed_trials, user.space_may_grow)
     pruner = _pruner(search, oracle)
-    bridge = Bridge(
-        oracle, search.sampler, warm_points, search.warm_start_trials, keep_files=not user.is_built_in
-    )
+    bridge = Bridge(oracle, search.sampler, warm_points, search.warm_start_trials, keep_files=not user.is_built_in)
     about = {**about, "workers_per_trial": search.workers_per_trial, "timeout": search.timeout}
     return bridge, Session(state, bridge, rules, about, pruner)
 
@@ -72,9 +68,7 @@ def _pruner(search: Search, oracle: keras_tuner.Oracle) -> Pruner | None:
             "its own. Drop the pruner, or use keras_tuner.RandomSearch in tuner_fn."
         )
     if len(describe_objective(oracle.objective)["parts"]) > 1:
-        raise ConfigError(
-            f"Search(pruner={search.pruner!r}) needs a single objective. Drop the pruner, or keep one."
-        )
+        raise ConfigError(f"Search(pruner={search.pruner!r}) needs a single objective. Drop the pruner, or keep one.")
     from tfx_flock.oracles.optuna_pruner import OptunaPruner
 
     return OptunaPruner(search.pruner, oracle.objective.direction)

@@ -18,17 +18,11 @@ MAX_WARM_POINTS = 10_000
 
 def publish(ranked: list[Any], ledger: Ledger, best: Location, results: Location) -> None:
     """`ranked` holds keras-tuner's completed trials, best first."""
-    rows = [
-        {"trial_id": trial.trial_id, "score": trial.score, **trial.hyperparameters.values} for trial in ranked
-    ]
+    rows = [{"trial_id": trial.trial_id, "score": trial.score, **trial.hyperparameters.values} for trial in ranked]
     (results / RESULTS).write_json(space.plain(rows))
     if len(ledger.objective["parts"]) > 1:
-        front = [
-            {"trial_id": t.id, "objectives": t.objectives, "values": t.values} for t in ledger.pareto_front()
-        ]
-        (results / PARETO).write_json(
-            {"version": 1, "directions": ledger.objective["parts"], "trials": front}
-        )
+        front = [{"trial_id": t.id, "objectives": t.objectives, "values": t.values} for t in ledger.pareto_front()]
+        (results / PARETO).write_json({"version": 1, "directions": ledger.objective["parts"], "trials": front})
     best.clear()  # The Trainer refuses a second file, such as a killed chief's partial one.
     (best / BEST).write_json(space.plain(ranked[0].hyperparameters.get_config()))
 
@@ -43,9 +37,7 @@ def read_points(results: Location) -> list[Values]:
     try:
         rows = json.loads(file.read())
     except (FileNotFoundError, ValueError) as error:
-        raise DataError(
-            f"warm_start: cannot read {file} ({error!r}). Give a Tuner's `tuner_results`."
-        ) from None
+        raise DataError(f"warm_start: cannot read {file} ({error!r}). Give a Tuner's `tuner_results`.") from None
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise DataError(f"warm_start: {file} is not a list of trials. Give a Tuner's `tuner_results`.")
     return [

@@ -128,9 +128,7 @@ class _Supervisor:
         self._false_starts[ended.name] = count
         if count >= _MAX_FALSE_STARTS:
             log = logs.tail(Location.of(self._machine.logs.path(ended.name)))
-            raise JobError(
-                f"{ended.name} died {count} times in a row before tuner_fn returned. It {ended}:\n{log}"
-            )
+            raise JobError(f"{ended.name} died {count} times in a row before tuner_fn returned. It {ended}:\n{log}")
 
     def _is_ready(self, name: str) -> bool:
         return (self._machine.scratch_of(name) / "ready").exists()
@@ -155,9 +153,7 @@ class _Supervisor:
                 rank = slot.members.index(slot.name)
                 addresses = {"chief": (leader,), "worker": tuple(others)}
                 cluster = Cluster("worker" if rank else "chief", max(0, rank - 1), addresses)  # type: ignore[arg-type]
-                self._start_worker(
-                    slot, str(rendezvous.generation), {**_NO_CLUSTER, "TF_CONFIG": cluster.tf_config()}
-                )
+                self._start_worker(slot, str(rendezvous.generation), {**_NO_CLUSTER, "TF_CONFIG": cluster.tf_config()})
             else:
                 continue
             self._write_roster()

@@ -45,11 +45,7 @@ class Trials:
             return
         if self._is_pruned:
             request["outcome"] = "pruned"
-        elif (
-            self._keeps_files
-            and self._group.is_leader
-            and (name := self._files.upload("final", _EPOCHS_FOLDER))
-        ):
+        elif self._keeps_files and self._group.is_leader and (name := self._files.upload("final", _EPOCHS_FOLDER)):
             request["checkpoint"] = name
 
     def report(self, step: int, value: float) -> None:
@@ -89,10 +85,7 @@ class Trials:
         self._proxy.declare()
 
         def decide() -> dict[str, Any]:
-            prune = (
-                value is not None
-                and self._proxy.tell("progress", step=step, value=value, last=is_last)["prune"]
-            )
+            prune = value is not None and self._proxy.tell("progress", step=step, value=value, last=is_last)["prune"]
             return {
                 "prune": prune,
                 "save": not is_last and time.monotonic() - self._saved_at >= self._save_every,
@@ -111,9 +104,7 @@ class Trials:
                 continue
             self._curve[self._epochs_before + epoch + 1] = value
             for saver in fit.callbacks:
-                if isinstance(saver, compat.SaveBestEpoch) and self._objective.better_than(
-                    value, saver.best_value
-                ):
+                if isinstance(saver, compat.SaveBestEpoch) and self._objective.better_than(value, saver.best_value):
                     saver.best_value = value
 
     def _value(self, logs: dict[str, float]) -> float | None:

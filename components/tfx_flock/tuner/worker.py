@@ -40,9 +40,7 @@ def work(task: Task) -> Ending:
     group = Group(client)
     if task.has_peers:
         keras3_multiworker.install()
-        group = SynchronousGroup(
-            client, tf.distribute.MultiWorkerMirroredStrategy(), task.details["is_leader"]
-        )
+        group = SynchronousGroup(client, tf.distribute.MultiWorkerMirroredStrategy(), task.details["is_leader"])
     user = user_tuner.build(task)
     if group.strategy is not None:
         user.tuner.distribution_strategy = group.strategy
@@ -60,9 +58,7 @@ def work(task: Task) -> Ending:
     return Ending.DONE
 
 
-def run_trials(
-    user: user_tuner.UserTuner, group: Group, worker: str, state: Location, search: Search
-) -> None:
+def run_trials(user: user_tuner.UserTuner, group: Group, worker: str, state: Location, search: Search) -> None:
     """Returns when the search has ended, and raises Retire if this worker should be replaced first."""
     tuner, keeps_files = user.tuner, user.needs_files
     proxy = OracleProxy(tuner.oracle, group, worker)

@@ -1,0 +1,31 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+ROOT = Path(__file__).parent.parent
+os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2", PIP_NO_INDEX="1")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """Replicas fork from a process that has already imported TFX, which saves ten seconds a job."""
+    from tests.support import warm
+
+    warm.use(monkeypatch)
+
+
+@pytest.fixture
+def step(tmp_path, warm):
+    from tests.support.steps import Steps
+
+    return Steps(tmp_path)

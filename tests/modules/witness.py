@@ -1,0 +1,26 @@
+"""How the test modules tell a test what happened in their processes. Also a sibling module."""
+
+import json
+import os
+import time
+
+
+def note(config, kind, **fields):
+    with open(os.path.join(config["notes"], f"{kind}.jsonl"), "a") as file:
+        file.write(json.dumps({"pid": os.getpid(), "time": time.time(), **fields}) + "\n")
+
+
+def first_time(config, what):
+    """True once in a whole test, whichever process asks."""
+    try:
+        os.mkdir(os.path.join(config["notes"], what))
+    except FileExistsError:
+        return False
+    return True
+
+
+def wait_for(config, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not os.path.exists(os.path.join(config["notes"], what)):
+        assert time.monotonic() < deadline, f"{what} never appeared"
+        time.sleep(0.02)

@@ -1,0 +1,98 @@
+"""Runs our executors as TFX would, on artifacts in a temporary folder."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import tensorflow as tf
+from tfx.types import standard_artifacts as types
+
+from tfx_flock import TrainerExecutor, TunerExecutor
+from tfx_flock.search import journal
+from tfx_flock.search.ledger import Ledger
+from tfx_flock.search.session import journal_of
+from tfx_flock.steps.run import Run
+from tfx_flock.storage import Location
+
+MODULES = Path(__file__).parent.parent / "modules"
+
+
+def artifact(kind, uri):
+    made = kind()
+    made.uri = str(uri)
+    return made
+
+
+def write_examples(root, numbers=range(8), compression="GZIP"):
+    for split in ("train", "eval"):
+        (root / f"Split-{split}").mkdir(parents=True, exist_ok=True)
+        with tf.io.TFRecordWriter(str(root / f"Split-{split}/data.gz"), compression) as writer:
+            for number in numbers:
+                feature = {"x": tf.train.Feature(int64_list=tf.train.Int64List(value=[number]))}
+                writer.write(tf.train.Example(features=tf.train.Features(feature=feature)).SerializeToString())
+    examples = artifact(types.Examples, root)
+    examples.split_names = '["train", "eval"]'
+    return examples
+
+
+class Steps:
+    def __init__(self, root):
+        self.root = Path(root)
+        self.inputs = {"examples": [write_examples(self.root / "examples")]}
+        self.notes = self.root / "notes"
+        self.notes.mkdir()
+        self.execution = 1
+        self.backend = None
+
+    def tune(self, module="toy_search", parallel=2, search=None, properties=(), **config):
+        """Returns the rows of tuner_results.json."""
+        self.outputs = {
+            "best_hyperparameters": [artifact(types.HyperParameters, self.output("best_hyperparameters"))],
+            "tuner_results": [artifact(types.TunerResults, self.output("tuner_results"))],
+        }
+        self.state = Location.of(
+            search.directory if search and search.directory else self.root / f".flock/{self.execution}"
+        )
+        given = self._properties(module, config, flock_search=search)
+        if parallel:
+            given["tune_args"] = json.dumps({"num_parallel_trials": parallel})
+        TunerExecutor().Do(self.inputs, self.outputs, {**given, **dict(properties)})
+        return json.loads((self.output("tuner_results") / "tuner_results.json").read_text())
+
+    def train(self, module, replicas=None, properties=(), **config):
+        self.outputs = {
+            "model": [artifact(types.Model, self.output("model"))],
+            "model_run": [artifact(types.ModelRun, self.output("model_run"))],
+        }
+        self.state = Location.of(self.root / f".flock/{self.execution}")
+        given = self._properties(module, config, flock_replicas=replicas)
+        TrainerExecutor().Do(self.inputs, self.outputs, {**given, **dict(properties)})
+
+    def in_background(self, method, *args, **kwargs):
+        return ThreadPoolExecutor(1).submit(method, *args, **kwargs)
+
+    def output(self, key):
+        return self.root / key / str(self.execution)
+
+    def best(self):
+        return json.loads((self.output("best_hyperparameters") / "best_hyperparameters.txt").read_text())["values"]
+
+    def ledger(self):
+        return Ledger(journal.Reader(journal_of(self.state)).read().events)
+
+    def run(self):
+        return Run.all_in(self.state)[-1]
+
+    def noted(self, kind):
+        """What the module's `note` calls have recorded, in order."""
+        file = self.notes / f"{kind}.jsonl"
+        return [json.loads(line) for line in file.read_text().split("\n")[:-1]] if file.exists() else []
+
+    def _properties(self, module, config, **settings):
+        return {
+            "module_file": str(MODULES / f"{module}.py"),
+            "train_args": "{}",
+            "eval_args": "{}",
+            "custom_config": json.dumps({"notes": str(self.notes), **config}),
+            **{key: value.to_json() for key, value in {**settings, "flock_backend": self.backend}.items() if value},
+        }

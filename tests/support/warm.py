@@ -1,0 +1,59 @@
+"""Starts `python -m tfx_flock...` commands as real processes that skip only the import of TFX."""
+
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
+_MODULES = ("tfx_flock.jobs.local_host", "tfx_flock.replica")
+_POPEN = subprocess.Popen
+
+
+def use(monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", Popen)
+
+
+class Popen(_POPEN):
+    def __new__(cls, args, *rest, **options):
+        is_ours = isinstance(args, list) and len(args) > 2 and args[1] == "-m" and args[2] in _MODULES
+        if is_ours and options["env"].get("TFX_FLOCK_KERAS") == "keras":
+            return _Forked(args, options["env"], options["stdout"].name)
+        return super().__new__(cls)
+
+
+class _Forked:
+    def __init__(self, args, env, log):
+        ready, child_end = _CONTEXT.Pipe()
+        self._process = _CONTEXT.Process(target=_run, args=(args[2:], env, log, os.getpid(), child_end))
+        self._process.start()
+        assert ready.poll(120)
+        self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        if self.poll() is None:
+            raise subprocess.TimeoutExpired("python", timeout)
+        return self.poll()
+
+
+def _run(argv, env, log, starter, ready):
+    os.setsid()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    output = os.open(log, os.O_WRONLY | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.environ.clear()
+    os.environ.update(env)
+    tempfile.tempdir = None
+    sys.argv = [str(os.getppid()) if word == str(starter) else word for word in argv]
+    ready.send(None)
+    sys.modules.pop(argv[0], None)
+    runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
