@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Replicas on the emulator start the `python` that PATH gives.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-wheel lint
+.PHONY: install demo demo-vertex test test-image test-wheel lint
 
 install: .venv/installed
 
@@ -11,6 +11,12 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/python pipelines/penguin/pipeline.py
+
+demo-vertex: install
+	$(BIN)/python pipelines/penguin/pipeline.py --backend vertex --emulate --out out/penguin-vertex
+
+test-image:
+	scripts/test-image.sh
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal

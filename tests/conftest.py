@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+pytest.register_assert_rewrite("tests.support")
+
 ROOT = Path(__file__).parent.parent
 os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2", PIP_NO_INDEX="1")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -22,6 +24,14 @@ def warm(monkeypatch):
     from tests.support import warm
 
     warm.use(monkeypatch)
+
+
+@pytest.fixture
+def emulator():
+    from tfx_flock.testing import VertexEmulator
+
+    with VertexEmulator() as running:
+        yield running
 
 
 @pytest.fixture

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from tfx_flock.errors import JobError as JobError
     from tfx_flock.errors import JournalError as JournalError
     from tfx_flock.settings.backend import Local as Local
+    from tfx_flock.settings.vertex import Machine as Machine
+    from tfx_flock.settings.vertex import ReductionServer as ReductionServer
+    from tfx_flock.settings.vertex import Vertex as Vertex
     from tfx_flock.settings.work import Replicas as Replicas
     from tfx_flock.settings.work import Search as Search
     from tfx_flock.trainer.component import Trainer as Trainer
@@ -30,12 +33,15 @@ _HOMES = {
     "JobError": "errors",
     "JournalError": "errors",
     "Local": "settings.backend",
+    "Machine": "settings.vertex",
+    "ReductionServer": "settings.vertex",
     "Replicas": "settings.work",
     "Search": "settings.work",
     "Trainer": "trainer.component",
     "TrainerExecutor": "trainer.executor",
     "Tuner": "tuner.component",
     "TunerExecutor": "tuner.executor",
+    "Vertex": "settings.vertex",
     "report_progress": "tuner.progress",
 }
 __all__ = list(_HOMES)

@@ -73,6 +73,6 @@ def _serve(machine: Machine) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit("usage: python -m tfx_flock.replica INVOCATION_URI")
     children.run_and_exit(lambda: main(sys.argv[1:]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -14,7 +15,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow_model_analysis as tfma
 from tfx import v1 as tfx
 
-from tfx_flock import Local, Replicas, Trainer, Tuner
+from tfx_flock import Local, Replicas, Trainer, Tuner, Vertex
+from tfx_flock.testing import VertexEmulator
 
 HERE = Path(__file__).resolve().parent
 REQUIRED_ACCURACY = 0.9
@@ -85,41 +87,84 @@ def eval_config() -> tfma.EvalConfig:
     )
 
 
-def run(out: Path, backend: Any) -> int:
-    root = out / "pipeline"
+def run(arguments: argparse.Namespace, backend: Any) -> int:
+    out, root = arguments.out, arguments.root
     tfx.orchestration.LocalDagRunner().run(
         tfx.dsl.Pipeline(
             pipeline_name="penguin",
-            pipeline_root=str(root),
-            components=components(str(HERE / "data"), str(out / "serving"), backend, Replicas(workers=2)),
+            pipeline_root=root,
+            components=components(arguments.data, str(out / "serving"), backend, Replicas(workers=2)),
             metadata_connection_config=tfx.orchestration.metadata.sqlite_metadata_connection_config(
                 str(out / "metadata.db")
             ),
             beam_pipeline_args=BEAM_ARGS,
         )
     )
-    best = json.loads((latest(root / "Tuner/best_hyperparameters") / "best_hyperparameters.txt").read_text())
-    result = tfma.load_eval_result(str(latest(root / "Evaluator/evaluation")))
+    with tfx.dsl.io.fileio.open(latest(f"{root}/Tuner/best_hyperparameters") + "/best_hyperparameters.txt") as file:
+        best = json.load(file)
+    result = tfma.load_eval_result(latest(f"{root}/Evaluator/evaluation"))
     accuracy = result.get_metrics_for_slice()["sparse_categorical_accuracy"]["doubleValue"]
     print(f"\nBest hyperparameters: {json.dumps(best['values'])}")
     print(f"Held-out accuracy:    {accuracy:.3f}")
     if accuracy < REQUIRED_ACCURACY:
         print(f"That is under {REQUIRED_ACCURACY}, so the model was not pushed.")
         return 1
-    print(f"Pushed model:         {latest(out / 'serving')}")
+    print(f"Pushed model:         {latest(str(out / 'serving'))}")
     return 0
 
 
-def latest(folder: Path) -> Path:
-    return max(folder.iterdir(), key=lambda path: int(path.name))
+def latest(folder: str) -> str:
+    return f"{folder}/{max(int(name.strip('/')) for name in tfx.dsl.io.fileio.listdir(folder))}"
+
+
+def compile_pipeline(arguments: argparse.Namespace, backend: Any) -> None:
+    """Each run can then choose its own machines and replicas, as JSON from the settings' `to_json()`."""
+    parameter = tfx.dsl.experimental.RuntimeParameter
+    steps = components(
+        arguments.data,
+        f"{arguments.root}/serving",
+        parameter(name="backend", ptype=str, default=backend.to_json()),
+        parameter(name="replicas", ptype=str, default=Replicas(workers=2).to_json()),
+    )
+    runners = tfx.orchestration.experimental
+    # Open-source Kubeflow Pipelines takes only a bare 2.1 spec, which TFX writes to a .yaml file.
+    is_bare = arguments.compile.suffix in (".yaml", ".yml")
+    config = runners.KubeflowV2DagRunnerConfig(default_image=arguments.image, use_pipeline_spec_2_1=is_bare)
+    runner = runners.KubeflowV2DagRunner(config, str(arguments.compile.resolve().parent), arguments.compile.name)
+    runner.run(
+        tfx.dsl.Pipeline(
+            pipeline_name="penguin", pipeline_root=arguments.root, components=steps, beam_pipeline_args=BEAM_ARGS
+        )
+    )
+    print(f"Wrote {arguments.compile}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--backend", choices=["local", "vertex"], default="local", help="where the Tuner and Trainer run"
+    )
+    parser.add_argument("--emulate", action="store_true", help="run Vertex jobs on the emulator")
+    parser.add_argument("--compile", type=Path, metavar="FILE", help=".json for Vertex Pipelines, .yaml for Kubeflow")
     parser.add_argument("--out", type=Path, default=Path("out/penguin"), help="where a run here writes")
+    parser.add_argument("--root", help="the pipeline root, such as gs://BUCKET/penguin (default: in --out)")
+    parser.add_argument("--data", default=str(HERE / "data"), help="the folder that holds penguins.csv")
+    parser.add_argument("--image", default="tfx-flock", help="an image built from container/Dockerfile")
+    parser.add_argument("--project", default="my-project")
+    parser.add_argument("--region", default="us-central1")
     arguments = parser.parse_args()
     del sys.argv[1:]  # TFX hands the command line to Beam.
-    return run(arguments.out.resolve(), Local())
+    arguments.out = arguments.out.resolve()
+    arguments.root = arguments.root or str(arguments.out / "pipeline")
+    backend = {
+        "local": Local(),
+        "vertex": Vertex(project=arguments.project, region=arguments.region, image=arguments.image),
+    }[arguments.backend]
+    if arguments.compile:
+        compile_pipeline(arguments, backend)
+        return 0
+    with VertexEmulator() if arguments.emulate else contextlib.nullcontext():
+        return run(arguments, backend)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ class Steps:
         self.root = Path(root)
         self.inputs = {"examples": [write_examples(self.root / "examples")]}
         self.notes = self.root / "notes"
-        self.notes.mkdir()
+        self.notes.mkdir(exist_ok=True)
         self.execution = 1
         self.backend = None
 

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import json
+from collections.abc import Mapping
 from typing import Any
 
+from tfx_flock.cluster import Role
 from tfx_flock.errors import ConfigError
+from tfx_flock.jobs import stock_config
 from tfx_flock.jobs.job import Backend
 from tfx_flock.jobs.local import LocalBackend
 from tfx_flock.settings.backend import BackendSettings, Local
 from tfx_flock.settings.base import parse_object, suggest
+from tfx_flock.settings.vertex import Vertex
 
-_KINDS: dict[str, type[BackendSettings]] = {"local": Local}
+PROPERTY = "flock_backend"
+_KINDS: dict[str, type[BackendSettings]] = {"local": Local, "vertex": Vertex}
+_ADDRESS_FIELDS = ("backend", "project", "region")
+
+
+def choose(properties: Mapping[str, Any], kind: str) -> BackendSettings:
+    """The `backend` argument, or else the stock Vertex keys, or else this machine."""
+    if properties.get(PROPERTY):
+        return parse(properties[PROPERTY])
+    config = json.loads(properties.get("custom_config") or "null")
+    return (stock_config.vertex_settings(config, kind) if isinstance(config, dict) else None) or Local()
 
 
 def parse(text: str) -> BackendSettings:
@@ -22,17 +36,22 @@ def parse(text: str) -> BackendSettings:
 
 
 def connect(settings: BackendSettings) -> Backend:
-    assert isinstance(settings, Local)
+    if isinstance(settings, Vertex):
+        from tfx_flock.jobs.vertex import VertexBackend
+
+        return VertexBackend(settings)
     return LocalBackend(settings)
 
 
-def check_reachable(settings: BackendSettings, uris: Iterable[str]) -> None:
-    """Raises ConfigError for a path that the job's replicas could not open."""
+def given_counts(settings: BackendSettings) -> dict[Role, int]:
+    """The replicas of each role, where the user has laid out the cluster by hand."""
+    if not isinstance(settings, Vertex):
+        return {}
+    from tfx_flock.jobs import vertex_request
+
+    return vertex_request.given_counts(settings)
 
 
 def address_of(settings: BackendSettings) -> dict[str, Any]:
-    return {"backend": "local"}
-
-
-def link(settings: BackendSettings, name: str) -> str | None:
-    return None
+    """Enough of the settings to find a job again, and nothing that could be a secret."""
+    return {name: value for name, value in json.loads(settings.to_json()).items() if name in _ADDRESS_FIELDS}

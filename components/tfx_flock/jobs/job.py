@@ -81,6 +81,12 @@ class Backend(Protocol):
     def render(self, job: Job) -> dict[str, Any]:
         """The request that `submit` would send. Has no effects."""
 
+    def check_reachable(self, uri: str) -> None:
+        """Raises ConfigError for a path that the job's replicas could not open."""
+
+    def link(self, name: str) -> str | None:
+        """Where a person can look at the job."""
+
     def submit(self, job: Job) -> str:
         """Starts the job once, even if a reply is lost, and returns its name."""
 

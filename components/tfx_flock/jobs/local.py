@@ -17,7 +17,7 @@ from typing import Any
 from tfx_flock.cluster import VARIABLES
 from tfx_flock.jobs.job import Job, State, Status
 from tfx_flock.processes.children import describe_exit
-from tfx_flock.settings.backend import Local
+from tfx_flock.settings.backend import BackendSettings
 
 _GRACE_SECONDS = 10
 
@@ -34,14 +34,22 @@ class LocalBackend:
 
     poll_seconds = 0.05
 
-    def __init__(self, settings: Local) -> None:
+    def __init__(self, settings: BackendSettings) -> None:
         self._settings = settings
         self._hosts: dict[str, _Host] = {}
 
     def render(self, job: Job) -> dict[str, Any]:
         return {**dataclasses.asdict(job), "env": {**self._settings.env, **job.env}}
 
+    def check_reachable(self, uri: str) -> None:
+        """Replicas see all that this process does."""
+
+    def link(self, name: str) -> None:
+        return None
+
     def submit(self, job: Job) -> str:
+        if name := self.find(job.key):
+            return name
         request = self.render(job)
         folder = Path(tempfile.mkdtemp(prefix="tfx-flock-"))
         env = {name: value for name, value in os.environ.items() if name not in VARIABLES}

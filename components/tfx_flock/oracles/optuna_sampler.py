@@ -64,7 +64,7 @@ class OptunaSampler(samplers.Sampler):
         if self._study is None:
             optuna.logging.set_verbosity(optuna.logging.ERROR)
             warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning)
-            directions = ["maximize" if way == "max" else "minimize" for way in self._directions.values()]
+            directions: Any = ["maximize" if way == "max" else "minimize" for way in self._directions.values()]
             self._study = optuna.create_study(directions=directions, sampler=self._make_sampler())
         return self._study
 

@@ -110,8 +110,12 @@ class Settings:
                 self._refuse(name, "It must not be empty, or start or end with a space")
 
 
-@functools.cache
 def _field_types(cls: type) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:
+    return _read_field_types(typing.cast(Any, cls))
+
+
+@functools.cache
+def _read_field_types(cls: Any) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:
     hints = typing.get_type_hints(cls)
     fields = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
     return {name: (hint, None if _nested_class(hint) else pydantic.TypeAdapter(hint)) for name, hint in fields.items()}

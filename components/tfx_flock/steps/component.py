@@ -22,7 +22,7 @@ from tfx_flock.storage import Location
 
 _S = TypeVar("_S", bound=Settings)
 
-BACKEND = "flock_backend"
+BACKEND = backends.PROPERTY
 
 
 def parameters(*names: str) -> dict[str, Any]:

@@ -96,8 +96,8 @@ class Launch:
         Raises:
             JobError: with the cause. By then the job has been ended.
         """
-        self._check_surroundings()
         backend = backends.connect(self.settings)
+        self._check_surroundings(backend)
         with sigterm_raises():
             run, name = self._reattach(backend) or (Run.new(self.state, self.step.execution), None)
             outcome = "cancelled"
@@ -112,7 +112,7 @@ class Launch:
                 self._close(backend, run, name, outcome)
         return run, name
 
-    def _check_surroundings(self) -> None:
+    def _check_surroundings(self, backend: Backend) -> None:
         step = self.step
         for output in map(Location.of, _uris(step.outputs)):
             if f"{self.state.uri}/".startswith(f"{output.uri}/"):
@@ -122,13 +122,8 @@ class Launch:
                 f"TF_CONFIG or CLUSTER_SPEC puts this step in a cluster of {size} replicas, each of which would "
                 "run all of it. Run the step once, with a backend that starts the cluster, or unset the variable."
             )
-        uris = [
-            self.state.uri,
-            *_uris(step.inputs),
-            *_uris(step.outputs),
-            *user_code.sources(step.properties),
-        ]
-        backends.check_reachable(self.settings, uris)
+        for uri in (self.state.uri, *_uris(step.inputs), *_uris(step.outputs), *user_code.sources(step.properties)):
+            backend.check_reachable(uri)
 
     def _reattach(self, backend: Backend) -> tuple[Run, str] | None:
         for run in Run.all_in(self.state):
@@ -162,7 +157,7 @@ class Launch:
         return name
 
     def _follow(self, backend: Backend, run: Run, name: str, show_progress: Callable[[Run], None]) -> None:
-        if link := backends.link(self.settings, name):
+        if link := backend.link(name):
             self.step.say(link)
         next_look, aborted_at = 0.0, None
         # A service can take a minute to say why a job failed.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tfx_flock.errors import ConfigError
 from tfx_flock.jobs import backends
 from tfx_flock.jobs.job import Job
-from tfx_flock.settings.backend import BackendSettings, Local
+from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Replicas
 from tfx_flock.steps import component, launch
 
@@ -32,5 +33,21 @@ class Layout:
 
 def decide(properties: Mapping[str, Any]) -> Layout:
     replicas = component.decode(properties, REPLICAS, Replicas)
-    backend = backends.parse(properties[component.BACKEND]) if properties.get(component.BACKEND) else Local()
-    return Layout(backend, replicas or Replicas())
+    backend = backends.choose(properties, "trainer")
+    given = backends.given_counts(backend)
+    workers, servers, evaluators = 1 + given.get("worker", 0), given.get("ps", 0), given.get("evaluator", 0)
+    if evaluators > 1:
+        raise ConfigError(f"worker_pool_specs[3] has {evaluators} replicas. A job has at most one evaluator.")
+    if replicas is None:
+        laid_out = Replicas(workers=workers, parameter_servers=servers, evaluator=bool(evaluators))
+        return Layout(backend, laid_out, needs_eval_fn=False)
+    if workers + servers == 1:
+        return Layout(backend, replicas)
+    if (replicas.workers, replicas.parameter_servers) not in ((1, 0), (workers, servers)):
+        raise ConfigError(
+            f"worker_pool_specs has {workers} workers and {servers} parameter servers, but Replicas asks for "
+            f"{replicas.workers} and {replicas.parameter_servers}. Give the counts in one place."
+        )
+    borrows = replicas.evaluator and not evaluators
+    laid_out = replace(replicas, workers=workers - borrows, parameter_servers=servers)
+    return Layout(backend, laid_out, borrows_evaluator=borrows)

@@ -106,7 +106,7 @@ def evaluate(task: Task) -> Ending:
             if not (run.place / "evaluations").names():
                 run.notice(
                     "no-checkpoint",
-                    "WARNING: the evaluator saw no checkpoint. A custom loop must call tfx_flock.training.save_checkpoint.",
+                    "WARNING: the evaluator saw no checkpoint. A custom loop must call training.save_checkpoint.",
                 )
             run.signal("evaluated")
             return Ending.DONE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,8 +40,19 @@ def decide(properties: Mapping[str, Any]) -> Layout:
     search = component.decode(properties, SEARCH, Search) or Search()
     tune_args = json.loads(properties.get("tune_args") or "{}")
     parallel = int(tune_args.get("num_parallel_trials") or tune_args.get("numParallelTrials") or 0)
-    backend = backends.parse(properties[component.BACKEND]) if properties.get(component.BACKEND) else Local()
-    parallel = parallel or 1
+    backend = backends.choose(properties, "tuner")
+    given = backends.given_counts(backend)
+    if given.get("ps") or given.get("evaluator"):
+        raise ConfigError("A search has no use for the third or fourth of worker_pool_specs. Remove them.")
+    per_replica = getattr(backend, "trials_per_replica", MAX_WORKERS_PER_MACHINE)
+    replicas = 1 + given.get("worker", 0)
+    needed = math.ceil(parallel * search.workers_per_trial / per_replica)
+    if parallel and replicas > 1 and replicas != needed:
+        warnings.warn(
+            f"worker_pool_specs has {replicas} replicas, but num_parallel_trials={parallel} wins: using {needed}.",
+            stacklevel=2,
+        )
+    parallel = parallel or (max(1, replicas * per_replica // search.workers_per_trial) if given else 1)
     processes = parallel * search.workers_per_trial
     limit = MAX_WORKERS_PER_MACHINE if isinstance(backend, Local) else MAX_REPLICAS
     if not 0 < processes <= limit:
@@ -48,4 +60,4 @@ def decide(properties: Mapping[str, Any]) -> Layout:
             f"num_parallel_trials={parallel} with workers_per_trial={search.workers_per_trial} makes {processes} "
             f"workers. {type(backend).__name__} takes from 1 to {limit}."
         )
-    return Layout(backend, search, parallel, getattr(backend, "trials_per_replica", processes))
+    return Layout(backend, search, parallel, per_replica)

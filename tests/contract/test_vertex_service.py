@@ -1,0 +1,131 @@
+"""The backend against an unreliable service, and the emulator against the service's documented rules."""
+
+import dataclasses
+
+import pytest
+from google.api_core import exceptions
+from google.cloud import aiplatform_v1 as api
+
+from tests.support.waiting import until
+from tfx_flock import JobError, Vertex
+from tfx_flock.jobs import vertex
+from tfx_flock.jobs.job import Job, State
+from tfx_flock.jobs.watch import watch
+from tfx_flock.testing import VertexEmulator
+
+SETTINGS = Vertex(project="demo", region="us-central1", image="image")
+PARENT = "projects/demo/locations/us-central1"
+JOB = Job("ab12", "title", "timeit", "import time; time.sleep(60)")
+
+
+def states(emulator):
+    return [job.state.name.removeprefix("JOB_STATE_") for job in emulator.jobs]
+
+
+def create(*scripts, **fields):
+    pools = [
+        {
+            "machine_spec": {"machine_type": "m"},
+            "replica_count": 1,
+            "container_spec": {"image_uri": "i", "command": ["sh", "-c", script]},
+        }
+        for script in scripts
+    ]
+    job = {"display_name": "job", "job_spec": {"worker_pool_specs": pools}, **fields}
+    return vertex.VertexBackend(SETTINGS)._client.create_custom_job(parent=PARENT, custom_job=job, timeout=30).name
+
+
+def finish(name):
+    return watch(vertex.VertexBackend(SETTINGS), name, 60, lambda line: None)
+
+
+@pytest.mark.parametrize("code", ["UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "RESOURCE_EXHAUSTED"])
+@pytest.mark.parametrize("after_effect", [False, True])
+def test_a_failed_create_gives_exactly_one_job(emulator, code, after_effect):
+    emulator.inject_error("create", code, after_effect=after_effect)
+    emulator.inject_error("list", code)
+    emulator.inject_error("get", code, times=2)
+    backend = vertex.VertexBackend(SETTINGS)
+    name = backend.submit(JOB)
+    assert [job.name for job in emulator.jobs] == [name]
+    assert not backend.status(name).state.is_final
+
+
+def test_a_twin_that_a_lagging_list_hid_is_cancelled():
+    with VertexEmulator(list_lag=3, page_size=1) as emulator:
+        emulator.inject_error("create", "UNAVAILABLE", after_effect=True)
+        backend = vertex.VertexBackend(SETTINGS)
+        name = backend.submit(JOB)
+        until(lambda: backend.status(name) and states(emulator) == ["CANCELLED", "RUNNING"])
+        assert name == emulator.jobs[1].name
+
+
+def test_a_permanent_error_is_not_retried(emulator):
+    emulator.inject_error("create", "PERMISSION_DENIED")
+    with pytest.raises(JobError, match="could not create the job in projects/demo.*403"):
+        vertex.VertexBackend(SETTINGS).submit(JOB)
+    assert emulator.jobs == []
+
+
+def test_each_job_state_is_handled():
+    found = {
+        state.name.removeprefix("JOB_STATE_"): vertex._status(api.CustomJob(state=state)).state
+        for state in api.JobState
+    }
+    assert {name: state for name, state in found.items() if state.is_final} == {
+        "SUCCEEDED": State.SUCCEEDED,
+        "CANCELLED": State.CANCELLED,
+        **dict.fromkeys(["FAILED", "EXPIRED", "PARTIALLY_SUCCEEDED"], State.FAILED),
+    }
+
+
+def test_the_emulator_validates(emulator):
+    with pytest.raises(exceptions.InvalidArgument, match="label 'Bad'"):
+        create("true", labels={"Bad": "x"})
+    with pytest.raises(exceptions.InvalidArgument, match="one to four pools"):
+        create()
+    assert emulator.jobs == []
+
+
+def test_the_emulator_pages_and_filters():
+    with VertexEmulator(page_size=2):
+        for number in range(5):
+            finish(
+                create(
+                    "exit 1" if number == 4 else "true",
+                    display_name=f"job-{number}",
+                    labels={"odd": "y"} if number % 2 else {},
+                )
+            )
+        client = vertex.VertexBackend(SETTINGS)._client
+
+        def listed(text):
+            return "".join(job.display_name[-1] for job in client.list_custom_jobs({"parent": PARENT, "filter": text}))
+
+        assert len(list(client.list_custom_jobs(parent=PARENT).pages)) == 3
+        assert listed('display_name:"job-*" AND create_time>"2020-01-01T00:00:00Z"') == "43210"
+        assert listed("labels.odd=y") == listed("labels.odd:*") == "31"
+        assert listed('NOT labels.odd:* AND state!="JOB_STATE_FAILED"') == "20"
+        assert listed('display_name="job-0" OR display_name="job-1" AND labels.odd=y') == "1"
+        with pytest.raises(exceptions.InvalidArgument):
+            listed("colour=red")
+
+
+@pytest.mark.parametrize(("ending", "starts"), [("exit 1", 1), ("exit 139", 4), ("kill -9 $$$$", 24)])
+def test_the_emulator_restarts_as_the_service_does(emulator, ending, starts):
+    name = create(f"echo started; {ending}")
+    assert finish(name).state is State.FAILED
+    assert emulator.logs(name)["workerpool0-0"].count("started") == starts
+
+
+def test_a_lone_replica_has_vertexs_variables_and_its_own_temporary_directory(emulator):
+    name = create('echo "${TF_CONFIG-unset} $CLOUD_ML_JOB_ID $TMPDIR $CLUSTER_SPEC"')
+    finish(name)
+    tf_config, job_id, temporary, spec = emulator.logs(name)["workerpool0-0"].split(" ", 3)
+    assert (tf_config, job_id, "container-" in temporary) == ("unset", "1", True)
+    assert spec.startswith('{"cluster": {"chief": ["127.0.0.1:')
+
+
+def test_the_service_ends_a_job_at_its_timeout(emulator):
+    name = vertex.VertexBackend(dataclasses.replace(SETTINGS, timeout=1)).submit(JOB)
+    assert "scheduling.timeout" in finish(name).reason
