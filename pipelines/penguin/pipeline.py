@@ -118,24 +118,19 @@ def latest(folder: str) -> str:
 
 
 def compile_pipeline(arguments: argparse.Namespace, backend: Any) -> None:
-    """Each run can then choose its own machines and replicas, as JSON from the settings' `to_json()`."""
-    parameter = tfx.dsl.experimental.RuntimeParameter
-    steps = components(
-        arguments.data,
-        f"{arguments.root}/serving",
-        parameter(name="backend", ptype=str, default=backend.to_json()),
-        parameter(name="replicas", ptype=str, default=Replicas(workers=2).to_json()),
-    )
-    runners = tfx.orchestration.experimental
     # Open-source Kubeflow Pipelines takes only a bare 2.1 spec, which TFX writes to a .yaml file.
     is_bare = arguments.compile.suffix in (".yaml", ".yml")
+    settings = {"backend": backend, "replicas": Replicas(workers=2)}
+    values = {}
+    # As runtime parameters, each run can have settings of its own. A bare spec has no place for their values.
+    if not is_bare:
+        values = {name: setting.to_json() for name, setting in settings.items()}
+        settings = {name: tfx.dsl.experimental.RuntimeParameter(name=name, ptype=str) for name in settings}
+    steps = components(arguments.data, f"{arguments.root}/serving", **settings)
+    runners = tfx.orchestration.experimental
     config = runners.KubeflowV2DagRunnerConfig(default_image=arguments.image, use_pipeline_spec_2_1=is_bare)
     runner = runners.KubeflowV2DagRunner(config, str(arguments.compile.resolve().parent), arguments.compile.name)
-    runner.run(
-        tfx.dsl.Pipeline(
-            pipeline_name="penguin", pipeline_root=arguments.root, components=steps, beam_pipeline_args=BEAM_ARGS
-        )
-    )
+    runner.run(tfx.dsl.Pipeline("penguin", arguments.root, components=steps, beam_pipeline_args=BEAM_ARGS), values)
     print(f"Wrote {arguments.compile}")
 
 

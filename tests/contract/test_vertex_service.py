@@ -62,7 +62,7 @@ def test_a_twin_that_a_lagging_list_hid_is_cancelled():
 
 def test_a_permanent_error_is_not_retried(emulator):
     emulator.inject_error("create", "PERMISSION_DENIED")
-    with pytest.raises(JobError, match="could not create the job in projects/demo.*403"):
+    with pytest.raises(JobError, match=r"could not create the job in projects/demo.*403"):
         vertex.VertexBackend(SETTINGS).submit(JOB)
     assert emulator.jobs == []
 

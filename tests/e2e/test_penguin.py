@@ -100,4 +100,5 @@ def test_it_compiles_to_the_bare_spec_that_kubeflow_pipelines_takes(example, tmp
     assert yaml.safe_load((tmp_path / "pipeline.yaml").read_text())["schemaVersion"] == "2.1.0"
     loaded = kfp.components.load_component_from_file(str(tmp_path / "pipeline.yaml"))
     assert {"Tuner", "Trainer"} <= set(loaded.pipeline_spec.root.dag.tasks)
-    assert json.loads(loaded.component_spec.inputs["backend"].default)["backend"] == backend
+    setting = loaded.pipeline_spec.root.dag.tasks["Tuner"].inputs.parameters["flock_backend"]
+    assert json.loads(setting.runtime_value.constant.string_value)["backend"] == backend

@@ -17,6 +17,7 @@ from tfx_flock.jobs.job import Job
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.base import Settings
 from tfx_flock.steps import launch
+from tfx_flock.steps.examples import CHECK_DATA
 from tfx_flock.steps.run import Run
 from tfx_flock.storage import Location
 
@@ -26,7 +27,7 @@ BACKEND = backends.PROPERTY
 
 
 def parameters(*names: str) -> dict[str, Any]:
-    return {name: component_spec.ExecutionParameter(type=str, optional=True) for name in (BACKEND, *names)}
+    return {name: component_spec.ExecutionParameter(type=str, optional=True) for name in (BACKEND, CHECK_DATA, *names)}
 
 
 def encode(argument: str, value: object, kind: type[Settings]) -> Any:
@@ -44,9 +45,12 @@ def decode(properties: Mapping[str, Any], key: str, kind: type[_S]) -> _S | None
 
 
 class Component(base_component.BaseComponent):  # type: ignore[misc]
-    def __init__(self, stock: Any, extras: dict[str, Any], custom_executor_spec: Any = None) -> None:
+    def __init__(self, stock: Any, extras: dict[str, Any], check_data: bool, custom_executor_spec: Any = None) -> None:
         """`stock` is the stock component for the same arguments, which has checked and encoded them."""
         outputs = {key: types.Channel(type=channel.type) for key, channel in stock.outputs.items()}
+        if not isinstance(check_data, bool):
+            raise ConfigError(f"check_data={check_data!r}: it must be True or False.")
+        extras = {**extras, CHECK_DATA: None if check_data else "false"}
         extras = {key: value for key, value in extras.items() if value is not None}
         spec = self.SPEC_CLASS(**stock.inputs, **stock.exec_properties, **outputs, **extras)
         super().__init__(spec=spec, custom_executor_spec=custom_executor_spec)

@@ -81,6 +81,21 @@ def shape(title: str, workers: int, parameter_servers: int = 0, evaluator: bool 
     return Job("", title, "", "", workers, parameter_servers, evaluator)
 
 
+def check_surroundings(step: Step, settings: BackendSettings, state: Location) -> None:
+    """Raises ConfigError if a job started from here could not work."""
+    for output in map(Location.of, _uris(step.outputs)):
+        if f"{state.uri}/".startswith(f"{output.uri}/"):
+            raise ConfigError(f"The state directory {state} lies in the output {output}. Name another.")
+    if isinstance(settings, Local) and (size := cluster.current().size) > 1:
+        raise ConfigError(
+            f"TF_CONFIG or CLUSTER_SPEC puts this step in a cluster of {size} replicas, each of which would "
+            "run all of it. Run the step once, with a backend that starts the cluster, or unset the variable."
+        )
+    backend = backends.connect(settings)
+    for uri in (state.uri, *_uris(step.inputs), *_uris(step.outputs), *user_code.sources(step.properties)):
+        backend.check_reachable(uri)
+
+
 @dataclass
 class Launch:
     step: Step
@@ -97,7 +112,6 @@ class Launch:
             JobError: with the cause. By then the job has been ended.
         """
         backend = backends.connect(self.settings)
-        self._check_surroundings(backend)
         with sigterm_raises():
             run, name = self._reattach(backend) or (Run.new(self.state, self.step.execution), None)
             outcome = "cancelled"
@@ -111,19 +125,6 @@ class Launch:
             finally:
                 self._close(backend, run, name, outcome)
         return run, name
-
-    def _check_surroundings(self, backend: Backend) -> None:
-        step = self.step
-        for output in map(Location.of, _uris(step.outputs)):
-            if f"{self.state.uri}/".startswith(f"{output.uri}/"):
-                raise ConfigError(f"The state directory {self.state} lies in the output {output}. Name another.")
-        if isinstance(self.settings, Local) and (size := cluster.current().size) > 1:
-            raise ConfigError(
-                f"TF_CONFIG or CLUSTER_SPEC puts this step in a cluster of {size} replicas, each of which would "
-                "run all of it. Run the step once, with a backend that starts the cluster, or unset the variable."
-            )
-        for uri in (self.state.uri, *_uris(step.inputs), *_uris(step.outputs), *user_code.sources(step.properties)):
-            backend.check_reachable(uri)
 
     def _reattach(self, backend: Backend) -> tuple[Run, str] | None:
         for run in Run.all_in(self.state):

@@ -34,6 +34,7 @@ class Trainer(component.Component):
         *args, **kwargs: the stock Trainer's, with the same meaning.
         backend: where the replicas run. By default `Local()`, unless `custom_config` has the stock Vertex keys.
         replicas: how many of each role. By default, one worker.
+        check_data: whether to check the examples' files before the job starts.
 
     `backend` and `replicas` may each be a RuntimeParameter that holds the setting's `to_json()`.
     """
@@ -46,6 +47,7 @@ class Trainer(component.Component):
         *args: Any,
         backend: BackendSettings | Any = None,
         replicas: Replicas | Any = None,
+        check_data: bool = True,
         custom_executor_spec: Any = None,
         **kwargs: Any,
     ) -> None:
@@ -57,7 +59,7 @@ class Trainer(component.Component):
             component.BACKEND: component.encode("backend", backend, BackendSettings),
             layout.REPLICAS: component.encode("replicas", replicas, Replicas),
         }
-        super().__init__(stock.Trainer(*args, **kwargs), extras, custom_executor_spec)
+        super().__init__(stock.Trainer(*args, **kwargs), extras, check_data, custom_executor_spec)
 
     def _layout(self, title: str) -> tuple[BackendSettings, Job]:
         decided = layout.decide(self.exec_properties)

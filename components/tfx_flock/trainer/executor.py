@@ -6,7 +6,7 @@ import math
 import time
 from typing import Any
 
-from tfx_flock.steps import component, launch, user_code
+from tfx_flock.steps import component, examples, launch, user_code
 from tfx_flock.steps.run import Run
 from tfx_flock.storage import Location
 from tfx_flock.trainer import layout
@@ -30,6 +30,8 @@ class TrainerExecutor(component.Executor):
             "frozen_after": 60,
         }
         state = step.default_state("model")
+        launch.check_surroundings(step, decided.backend, state)
+        examples.check(step)
         job = launch.Launch(step, decided.backend, state, decided.shape(step.title), plan, lambda: bool(model.names()))
         try:
             run, name = job.run(_Relay(step))

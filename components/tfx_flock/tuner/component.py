@@ -34,6 +34,7 @@ class Tuner(component.Component):
         backend: where the workers run. By default `Local()`, unless `custom_config` has the stock Vertex keys.
         search: budgets, resuming, sampler and pruner.
         warm_start: an earlier `tuner_results`, whose best points are tried first.
+        check_data: whether to check the examples' files before the job starts.
 
     `backend` and `search` may each be a RuntimeParameter that holds the setting's `to_json()`.
     """
@@ -47,6 +48,7 @@ class Tuner(component.Component):
         backend: BackendSettings | Any = None,
         search: Search | Any = None,
         warm_start: Any = None,
+        check_data: bool = True,
         **kwargs: Any,
     ) -> None:
         extras = {
@@ -54,7 +56,7 @@ class Tuner(component.Component):
             layout.SEARCH: component.encode("search", search, Search),
             "warm_start": warm_start,
         }
-        super().__init__(stock.Tuner(*args, **kwargs), extras)
+        super().__init__(stock.Tuner(*args, **kwargs), extras, check_data)
 
     def _layout(self, title: str) -> tuple[BackendSettings, Job]:
         decided = layout.decide(self.exec_properties)

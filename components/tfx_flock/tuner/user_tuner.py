@@ -41,8 +41,14 @@ class UserTuner:
 
     @property
     def space_may_grow(self) -> bool:
-        """Whether trials run user code that the tuner's constructor has not."""
+        """Whether the first trial may declare hyperparameters that the next ones should wait for."""
         oracle, hypermodel = self.tuner.oracle, self.tuner.hypermodel
+        if (
+            type(oracle) is keras_tuner.oracles.GridSearchOracle
+            and oracle.hyperparameters.space
+            and not oracle.max_trials
+        ):
+            return False  # A whole grid fills in whatever its first trials missed, so they need not wait.
         has_own_fit = hypermodel is None or type(hypermodel).fit is not keras_tuner.HyperModel.fit
         has_own_trial = type(self.tuner).run_trial not in (
             keras_tuner.Tuner.run_trial,

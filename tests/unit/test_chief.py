@@ -1,0 +1,138 @@
+import pytest
+
+from tests.support.searches import Driver, ListOracle, report
+from tfx_flock import JournalError, Search
+from tfx_flock.search.ledger import TrialStatus
+
+
+def test_a_silent_worker_loses_its_trial_and_a_busy_one_keeps_it(tmp_path):
+    search = Driver(tmp_path)
+    silent, busy = search.ask("a/1"), search.ask("b/1")
+    search.wait(60, alive=["b/1"])
+    assert silent.status is TrialStatus.RUNNING
+    search.wait(900, alive=["b/1"])
+
+    assert search.ask("c/1") is silent
+    assert search.ledger.leases["b/1"] is busy
+    assert search.chief.heartbeat(["a/1", "b/1"], {}) == ["a/1"]
+    assert not search.chief.finish(report("a/1", silent.id, 1, loss=-9))
+    search.chief.saved({"worker": "a/1", "trial": silent.id, "attempt": 1, "checkpoint": "stale.zip"})
+    assert silent.checkpoint is None
+    search.finish("c/1", 5.0)
+    assert silent.score == 5.0
+
+
+def test_a_chief_that_was_itself_frozen_blames_no_worker(tmp_path):
+    search = Driver(tmp_path)
+    search.ask("a/1")
+    search.clock.now += 500
+    search.chief.tick()
+    assert "a/1" in search.ledger.leases
+
+
+def test_repeated_calls_count_once(tmp_path):
+    oracle = ListOracle()
+    search = Driver(tmp_path, oracle)
+    assert search.ask("a/1") is search.ask("a/1")
+    assert [search.chief.finish(report("a/1", "0", 1, loss)) for loss in (0.1, 0.9)] == [True, True]
+    search.think()
+    assert (oracle.settled, search.ledger.best.score) == (["0"], 0.1)
+
+
+def test_a_replacement_takes_over_at_once_and_the_replaced_stays_out(tmp_path):
+    search = Driver(tmp_path)
+    assert search.ask("a/1") is search.ask("a/2")
+    assert not search.chief.enrol("a/1")
+
+
+def test_a_trial_that_always_kills_its_worker_fails_and_the_search_goes_on(tmp_path):
+    search = Driver(tmp_path, max_consecutive_errors=1)
+    for life in range(3):
+        trial = search.ask(f"a/{life}")
+        search.chief.heartbeat([], {f"a/{life}": "was killed by SIGSEGV"})
+    assert search.ask("a/3").id == "1"
+    assert (trial.id, trial.status, "SIGSEGV" in trial.message) == ("0", TrialStatus.FAILED, True)
+
+
+@pytest.mark.parametrize(("outcome", "attempts"), [("error", 3), ("rejected", 1)])
+def test_the_tuners_retry_and_failure_settings_hold(tmp_path, outcome, attempts):
+    search = Driver(tmp_path, ListOracle(9), max_retries=2, max_consecutive_errors=2)
+    while search.ask("a/1"):
+        search.finish("a/1", outcome=outcome, message="Traceback: boom")
+    assert [len(trial.attempts) for trial in search.ledger.trials.values()] == [attempts] * 2
+    assert search.ledger.ended["reason"] == "consecutive_failures"
+    assert "Traceback: boom" in search.chief.failure()
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason", "fails"),
+    [
+        (Search(timeout=30), "timeout", False),
+        (Search(target_score=1.0), "target_score", False),
+        (Search(trial_timeout=30, max_failed_trials=0), "max_failed_trials", True),
+    ],
+)
+def test_budgets(tmp_path, settings, reason, fails):
+    search = Driver(tmp_path, search=settings)
+    search.ask("a/1"), search.ask("b/1")
+    search.finish("a/1", 1.0)
+    search.wait(31, alive=["a/1", "b/1"])
+    assert (search.ledger.ended["reason"], bool(search.chief.failure())) == (reason, fails)
+    assert search.chief.heartbeat(["a/1", "b/1"], {}) == ["b/1"]
+    assert search.ask("a/1") is None
+
+
+def test_a_restart_does_not_renew_the_time_budget_but_a_new_run_does(tmp_path):
+    first = Driver(tmp_path, search=Search(timeout=30))
+    first.ask("a/1")
+    first.wait(20, alive=["a/1"])
+    for run, has_ended in (("run-1", True), ("run-2", False)):
+        later = Driver(tmp_path, search=Search(timeout=30), run=run, clock=first.clock)
+        later.wait(15)
+        later.flush()
+        assert bool(later.ledger.ended) == has_ended
+    assert later.ask("a/2").id == "0"
+
+
+def test_a_search_that_no_worker_joins_ends(tmp_path):
+    search = Driver(tmp_path, search=Search(startup_timeout=10))
+    search.wait(11)
+    assert "No worker has asked" in search.chief.failure()
+
+
+def test_a_pruned_trial_never_beats_a_completed_one(tmp_path):
+    search = Driver(tmp_path)
+    for loss, outcome in ((0.1, "pruned"), (0.9, "completed")):
+        search.ask("a/1")
+        search.finish("a/1", loss, outcome)
+    assert [trial.id for trial in search.ledger.ranked()] == [search.ledger.best.id] == ["1"]
+
+
+def test_a_superseded_checkpoint_is_deleted_and_the_latest_is_handed_on(tmp_path):
+    search = Driver(tmp_path)
+    search.ask("a/1")
+    (tmp_path / "checkpoints").mkdir()
+    for name in ("one.zip", "two.zip", "stale.zip"):
+        (tmp_path / "checkpoints" / name).touch()
+    for name in ("one.zip", "two.zip"):
+        search.chief.saved({"worker": "a/1", "trial": "0", "attempt": 1, "checkpoint": name})
+    assert search.ask("a/2").checkpoint == "two.zip"
+    search.session.close()
+    assert [file.name for file in (tmp_path / "checkpoints").iterdir()] == ["two.zip"]
+
+
+def test_a_refused_search_does_not_depose_the_running_one(tmp_path):
+    running = Driver(tmp_path, data={"train": "a"})
+    running.ask("a/1")
+    with pytest.raises(JournalError, match="input train: was a, now b"):
+        Driver(tmp_path, data={"train": "b"})
+    assert running.finish("a/1")
+
+
+def test_a_slow_oracle_works_ahead_of_busy_workers(tmp_path):
+    search = Driver(tmp_path, ListOracle(9))
+    search.ask("a/1")
+    assert not search.ledger.waiting
+    search.session.agenda.done(search.session.oracle.propose(), seconds=2)
+    search.ask("b/1")
+    assert search.session.agenda.next_task(idle_workers=0) == search.session.oracle.propose

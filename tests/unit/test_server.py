@@ -1,0 +1,116 @@
+"""The real server and client, over loopback."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+from tests.support.searches import ListOracle, report
+from tfx_flock import Search
+from tfx_flock.processes.resources import Ports
+from tfx_flock.search import messages
+from tfx_flock.search.chief import Rules
+from tfx_flock.search.client import ChiefUnreachable, Client, Refused
+from tfx_flock.search.server import Server
+from tfx_flock.search.session import Session
+from tfx_flock.storage import Location
+
+ASK = {"worker": "a/1", "known_space": 0}
+
+
+class GatedOracle(ListOracle):
+    def __init__(self):
+        super().__init__(2)
+        self.is_thinking, self.gate = threading.Event(), threading.Event()
+
+    def propose(self):
+        if self.proposed:
+            self.is_thinking.set()
+            assert self.gate.wait(60)
+        return super().propose()
+
+
+class Served:
+    def __init__(self, folder, address):
+        self.oracle, self.address, self.published = GatedOracle(), address, []
+        self.session = Session(
+            Location.of(folder), self.oracle, Rules(Search()), {"run": "r", "data": {}, "workers": 2}
+        )
+        self.client = Client(address, "secret", 30)
+        server = Server(self.session, "secret")
+        self.running = ThreadPoolExecutor(1).submit(server.run, address, lambda: self.published.append(True))
+
+    def finish_the_search(self):
+        self.oracle.gate.set()
+        while (reply := self.client.call("ask", ASK))["answer"] == "trial":
+            assert not self.published
+            self.client.call("finish", report("a/1", reply["trial"], reply["attempt"]))
+        assert (reply["answer"], self.published) == ("stop", [True])
+        self.client.call("leave", {"worker": "a/1"})
+        self.running.result(30)
+        assert len(self.session.chief.ledger.ranked()) == 2
+
+
+@pytest.fixture
+def address():
+    ports = Ports()
+    yield f"127.0.0.1:{ports.take()}"
+    ports.close()
+
+
+def test_bad_calls_are_refused_and_the_chief_stays_up(tmp_path, address):
+    served = Served(tmp_path, address)
+    served.client.call("ask", ASK)
+    result = report("a/1", "0", 1)
+    token = ((messages.TOKEN_HEADER, "secret"),)
+    calls = [
+        (json.dumps(result), (), "UNAUTHENTICATED"),
+        (json.dumps(result), ((messages.TOKEN_HEADER, "wrong"),), "UNAUTHENTICATED"),
+        (" " * (messages.MAX_REQUEST_BYTES + 1), token, "RESOURCE_EXHAUSTED"),
+        *((text, token, "INVALID_ARGUMENT") for text in ("", "\xff{", "[]", "{}", "[" * 100_000)),
+        *(
+            (json.dumps({**result, **change}), token, "INVALID_ARGUMENT")
+            for change in (
+                {"attempt": "1"},
+                {"outcome": "best"},
+                {"reports": [{"step": 0, "metrics": {"loss": "low"}}]},
+                {"values": {"x": {}}},
+                {"checkpoint": "../journal/x.zip"},
+                {"declarations": [{"class_name": "Int"}]},
+            )
+        ),
+    ]
+    with grpc.insecure_channel(address) as channel:
+        for text, metadata, code in calls:
+            with pytest.raises(grpc.RpcError) as refusal:
+                channel.unary_unary(f"/{messages.SERVICE}/finish")(
+                    text.encode("latin-1"), metadata=metadata, timeout=30
+                )
+            assert refusal.value.code().name == code
+    with pytest.raises(Refused, match="token"):
+        Client(address, "wrong", 30).call("ask", ASK)
+    assert served.session.chief.ledger.trials["0"].result is None
+    served.finish_the_search()
+
+
+def test_a_slow_suggestion_delays_no_heartbeat_and_no_acknowledgement(tmp_path, address):
+    served = Served(tmp_path, address)
+    served.client.call("ask", ASK)
+    waiting = ThreadPoolExecutor(1).submit(served.client.call, "ask", {**ASK, "worker": "b/1"})
+    assert served.oracle.is_thinking.wait(30)
+
+    assert served.client.call("heartbeat", {"alive": ["a/1"], "dead": {}}) == {"revoked": []}
+    assert served.client.call("finish", report("a/1", "0", 1)) == {"accepted": True}
+    assert any(b'"finished"' in file.read_bytes() for file in tmp_path.glob("journal/*.json"))
+    assert not waiting.done()
+    served.oracle.gate.set()
+    assert waiting.result(30)["trial"] == "1"
+    served.client.call("leave", {"worker": "b/1"})
+    served.finish_the_search()
+
+
+def test_a_worker_gives_up_on_a_chief_that_never_comes(address):
+    with pytest.raises(ChiefUnreachable, match=r"did not answer for 0\.3 s"):
+        Client(address, "secret", 0.3).call("ask", ASK)
