@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Replicas on the emulator start the `python` that PATH gives.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-vertex test test-image test-wheel lint
+.PHONY: install demo demo-vertex test test-image test-kubernetes test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -23,6 +23,12 @@ test: install
 
 test-wheel: install
 	scripts/test-wheel.sh
+
+bench: install
+	$(BIN)/python -m benchmarks.run
+
+chaos: install
+	$(BIN)/python -m benchmarks.chaos
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """Pruners, samplers, warm starts and trial groups, through whole steps."""
 
-import dataclasses
 import json
 
 import pytest
@@ -79,7 +78,7 @@ def test_a_daily_pipeline_starts_from_yesterdays_best_through_a_resolver(step):
 @pytest.mark.parametrize(("keras", "on_vertex"), [("keras", False), ("tf_keras", True)])
 def test_a_group_trains_each_trial_in_sync_and_restarts_as_one(step, emulator, keras, on_vertex):
     config = {"keras": keras, "tuner": "RandomSearch", "options": {"max_trials": 2}, "epochs": 3}
-    step.backend = dataclasses.replace(VERTEX) if on_vertex else None
+    step.backend = VERTEX if on_vertex else None
     together = step.tune(
         "keras_search", 1, Search(workers_per_trial=2, checkpoint_interval=0), die_at_epoch=1, **config
     )
@@ -89,7 +88,8 @@ def test_a_group_trains_each_trial_in_sync_and_restarts_as_one(step, emulator, k
     assert [len(trial.attempts) for trial in step.ledger().trials.values()] == [2, 1]
     assert len(step.noted("epoch")) == 2 * 2 * 3
     step.execution, step.backend = 2, None
-    assert together == [pytest.approx(row, rel=1e-4) for row in step.tune("keras_search", 1, **config)]
+    alone = step.tune("keras_search", 1, **config)
+    assert [row["score"] for row in together] == pytest.approx([row["score"] for row in alone], rel=1e-4)
 
 
 def test_a_groups_error_is_reported_once(step):

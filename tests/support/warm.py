@@ -8,17 +8,17 @@ import subprocess
 import sys
 import tempfile
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 _MODULES = ("tfx_flock.jobs.local_host", "tfx_flock.replica")
-_POPEN = subprocess.Popen
+COLD_POPEN = subprocess.Popen
 
 
 def use(monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", Popen)
 
 
-class Popen(_POPEN):
+class Popen(COLD_POPEN):
     def __new__(cls, args, *rest, **options):
         is_ours = isinstance(args, list) and len(args) > 2 and args[1] == "-m" and args[2] in _MODULES
         if is_ours and options["env"].get("TFX_FLOCK_KERAS") == "keras":
@@ -28,8 +28,8 @@ class Popen(_POPEN):
 
 class _Forked:
     def __init__(self, args, env, log):
-        ready, child_end = _CONTEXT.Pipe()
-        self._process = _CONTEXT.Process(target=_run, args=(args[2:], env, log, os.getpid(), child_end))
+        ready, child_end = CONTEXT.Pipe()
+        self._process = CONTEXT.Process(target=_run, args=(args[2:], env, log, os.getpid(), child_end))
         self._process.start()
         assert ready.poll(120)
         self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill

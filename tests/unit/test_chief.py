@@ -132,7 +132,9 @@ def test_a_refused_search_does_not_depose_the_running_one(tmp_path):
 def test_a_slow_oracle_works_ahead_of_busy_workers(tmp_path):
     search = Driver(tmp_path, ListOracle(9))
     search.ask("a/1")
-    assert not search.ledger.waiting
-    search.session.agenda.done(search.session.oracle.propose(), seconds=2)
-    search.ask("b/1")
-    assert search.session.agenda.next_task(idle_workers=0) == search.session.oracle.propose
+    agenda, propose = search.session.agenda, search.session.oracle.propose
+    assert agenda.next_task(idle_workers=0) is None
+    agenda.done(propose(), seconds=2)
+    search.chief.enrol("b/1")
+    search.chief.assign("b/1")
+    assert agenda.next_task(idle_workers=0) == propose

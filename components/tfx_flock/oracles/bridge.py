@@ -48,6 +48,7 @@ class Bridge:
         sampler: the name of an Optuna sampler that replaces the oracle's own choices.
         warm_points: earlier points, best first, of which `warm_count` are tried before any others.
         keep_files: whether user code may read any trial's files, so that none are ever spent.
+        space_may_grow: whether the first trial may declare more hyperparameters.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Bridge:
         warm_points: Sequence[Values] = (),
         warm_count: int = 0,
         keep_files: bool = False,
+        space_may_grow: bool = False,
     ) -> None:
         hyperparameters.keep_namesakes()
         self._oracle = oracle
@@ -65,6 +67,7 @@ class Bridge:
         self._known = len(self._initial_space)
         self._sampler = _choose_sampler(oracle, sampler, self._objective)
         self._warm, self._warm_left = list(warm_points), warm_count
+        self._space_may_grow = space_may_grow
         self._tried: set[str] = set()
         self._recorded: Event | None = None
         self._was_warm = self._diverged = False
@@ -167,7 +170,7 @@ class Bridge:
         hps = self._oracle.hyperparameters.space
         names = {hp.name for hp in hps}
         while self._warm and self._warm_left > 0:
-            if not self._oracle.trials and not names.issuperset(self._warm[0]):
+            if self._space_may_grow and not self._oracle.trials and not names.issuperset(self._warm[0]):
                 return None  # The first trial may declare the rest.
             point = space.fit_into(hps, self._warm[0]) if names & set(self._warm[0]) else None
             if point is not None and _key(point) not in self._tried:

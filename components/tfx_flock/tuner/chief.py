@@ -54,7 +54,9 @@ def open_search(
     oracle = user.tuner.oracle
     rules = Rules(search, oracle.max_retries_per_trial, oracle.max_consecutive_failed_trials, user.space_may_grow)
     pruner = _pruner(search, oracle)
-    bridge = Bridge(oracle, search.sampler, warm_points, search.warm_start_trials, keep_files=not user.is_built_in)
+    bridge = Bridge(
+        oracle, search.sampler, warm_points, search.warm_start_trials, not user.is_built_in, rules.space_may_grow
+    )
     about = {**about, "workers_per_trial": search.workers_per_trial, "timeout": search.timeout}
     return bridge, Session(state, bridge, rules, about, pruner)
 

@@ -1,0 +1,78 @@
+"""Many light clients on one real chief. Each speaks the workers' protocol, and sends its own heartbeats."""
+
+import asyncio
+import json
+import time
+
+import grpc
+
+from benchmarks import contestants, workloads
+from tfx_flock import Search
+from tfx_flock.oracles.bridge import Bridge
+from tfx_flock.processes.resources import Ports
+from tfx_flock.search import messages
+from tfx_flock.search.chief import Rules
+from tfx_flock.search.server import Server
+from tfx_flock.search.session import Session
+from tfx_flock.storage import Location
+
+TOKEN = "benchmark"
+
+
+def run(clients, trials, seconds):
+    step, ports = contestants.fresh(), Ports()
+    config = {"notes": str(step.notes), "oracle": "random", "trials": trials, "clients": clients, "seconds": seconds}
+    address = f"127.0.0.1:{ports.take()}"
+    contestants.run_all(_side, [(role, config, address) for role in ("chief", "clients")])
+    ports.close()
+    return step
+
+
+def _side(role, config, address):
+    if role == "clients":
+        asyncio.run(_clients(config, address))
+        return
+    bridge = Bridge(workloads.sleeping_tuner(config, config["notes"]).oracle)
+    about = {"run": "r", "data": {}, "workers": config["clients"]}
+    Server(Session(Location.of(config["notes"]), bridge, Rules(Search()), about), TOKEN).run(address, lambda: None)
+
+
+async def _clients(config, address):
+    for spans in await asyncio.gather(*(_client(f"c{n}/1", config, address) for n in range(config["clients"]))):
+        workloads.dump(config, "worker", spans=spans)
+
+
+async def _client(worker, config, address):
+    spans = []
+    async with grpc.aio.insecure_channel(address, options=[("grpc.use_local_subchannel_pool", 1)]) as channel:
+
+        async def call(method, **request):
+            send = channel.unary_unary(f"/{messages.SERVICE}/{method}")
+            metadata = ((messages.TOKEN_HEADER, TOKEN),)
+            return json.loads(
+                await send(json.dumps(request).encode(), metadata=metadata, wait_for_ready=True, timeout=120)
+            )
+
+        async def beat():
+            while True:
+                await asyncio.sleep(1)
+                await call("heartbeat", alive=[worker], dead={})
+
+        beating = asyncio.create_task(beat())
+        while (reply := await call("ask", worker=worker, known_space=3))["answer"] != "stop":
+            if reply["answer"] == "trial":
+                began = time.time()
+                await asyncio.sleep(config["seconds"])
+                spans.append((began, time.time()))
+                reports = [{"step": 0, "metrics": {"loss": workloads.objective(**reply["values"])}}]
+                await call(
+                    "finish",
+                    worker=worker,
+                    trial=reply["trial"],
+                    attempt=reply["attempt"],
+                    outcome="completed",
+                    reports=reports,
+                )
+        beating.cancel()
+        await call("leave", worker=worker)
+    return spans

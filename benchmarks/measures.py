@@ -1,0 +1,179 @@
+"""One function for each measure. It runs us and our peers in turn, and returns named samples."""
+
+import contextlib
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import psutil
+
+from benchmarks import contestants, crowd, workloads
+from benchmarks.contestants import keras_tuner, optuna, ours
+from tests.support import warm
+from tests.support.waiting import until
+from tfx_flock import Replicas, Search
+from tfx_flock.processes import resources
+
+SEEDS = range(1, 6)
+
+
+def spans(step):
+    return [span for worker in step.noted("worker") for span in worker["spans"]]
+
+
+def elapsed(step):
+    return max(end for _, end in spans(step)) - min(start for start, _ in spans(step))
+
+
+def busy_percent(step, workers):
+    return 100 * sum(end - start for start, end in spans(step)) / (workers * elapsed(step))
+
+
+def cpu_ms(step):
+    return 1000 * sum(noted["cpu"] for noted in step.noted("worker") + step.noted("chief")) / len(spans(step))
+
+
+def cold():
+    return mock.patch.object(subprocess, "Popen", warm.COLD_POPEN)
+
+
+def overhead():
+    return {run.__name__: cpu_ms(run(4, oracle="random", trials=3000)) for run in (ours, optuna, keras_tuner)}
+
+
+def growth():
+    small, large = (ours(4, oracle="random", trials=count) for count in (1000, 10_000))
+    kilobytes = [step.noted("chief")[0]["memory"] / 1024 / len(spans(step)) for step in (small, large)]
+    return {"small": cpu_ms(small), "large": cpu_ms(large), "small_kb": kilobytes[0], "large_kb": kilobytes[1]}
+
+
+def grid():
+    work = {"oracle": "grid", "trials": 48, "seconds": [0.5, 0.5]}
+    alone = elapsed(ours(1, **work))
+    return {run.__name__: alone / elapsed(run(4, **work)) for run in (ours, keras_tuner)}
+
+
+def busy():
+    steps = {
+        run.__name__: run(4, oracle="random", trials=200, seconds=[0.1, 0.9]) for run in (ours, optuna, keras_tuner)
+    }
+    ending = steps["ours"].ended - max(end for _, end in spans(steps["ours"]))
+    return {"ending": ending, **{name: busy_percent(step, 4) for name, step in steps.items()}}
+
+
+def idle():
+    """One long trial, and three workers with nothing to do."""
+    step = contestants.fresh()
+    work = {"oracle": "random", "trials": 1, "seconds": [9, 9], "announce": True}
+    search = step.in_background(step.tune, parallel=4, properties=contestants.MODULE, **work)
+    trial = until(lambda: step.noted("announced"))[0]
+    time.sleep(2)
+    siblings = [p for p in psutil.Process(trial["pid"]).parent().children() if p.pid != trial["pid"]]
+    workers = [p for p in siblings if any("/worker-" in file.path for file in p.open_files())]
+    before = sum(sum(p.cpu_times()[:2]) for p in workers)
+    time.sleep(5)
+    used = sum(sum(p.cpu_times()[:2]) for p in workers) - before
+    search.result()
+    return {"ours": 100 * used / 5 / len(workers)}
+
+
+def many_clients():
+    return {"ours": busy_percent(crowd.run(500, 2000, 10), 500)}
+
+
+def bayesian():
+    work = {"oracle": "bayesian", "trials": 40, "seconds": [10, 10]}
+    return {run.__name__: busy_percent(run(4, **work), 4) for run in (ours, keras_tuner)}
+
+
+def launch():
+    found = {}
+    for workers in (1, 8):
+        step, began = contestants.fresh(), time.time()
+        others = set(psutil.Process().children(recursive=True))
+        work = {"oracle": "grid", "trials": 8, "seconds": [4 if workers > 1 else 0.5] * 2, "announce": True}
+        with cold():
+            search = step.in_background(step.tune, parallel=workers, properties=contestants.MODULE, **work)
+            until(lambda step=step, workers=workers: len({n["pid"] for n in step.noted("announced")}) == workers)
+        found[f"seconds_{workers}"] = time.time() - began
+        found[f"memory_{workers}"] = _pss(set(psutil.Process().children(recursive=True)) - others)
+        search.result()
+    began, script = time.time(), "import sys, tfx.v1; print(flush=True); sys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with contextlib.ExitStack() as stack:
+        stock = [stack.enter_context(subprocess.Popen([sys.executable, "-c", script], **pipes)) for _ in range(8)]
+        for process in stock:
+            process.stdout.readline()
+        return {
+            **found,
+            "stock_seconds": time.time() - began,
+            "stock_memory": _pss(psutil.Process(p.pid) for p in stock),
+        }
+
+
+def _pss(processes):
+    return sum(process.memory_full_info().pss for process in processes) / 2**20
+
+
+def epochs():
+    """Counts epochs and times nothing, so the seeds run side by side."""
+
+    def reached(step, target):
+        return next((count for count, noted in enumerate(step.noted("epoch"), 1) if noted["loss"] <= target), math.inf)
+
+    def one(seed):
+        baseline = keras_tuner(1, digits=True, oracle="random", trials=60, seed=seed)
+        target = min(noted["loss"] for noted in baseline.noted("epoch") if not math.isnan(noted["loss"]))
+        search = Search(sampler="tpe", pruner="asha", target_score=target)
+        return {
+            "budget": len(baseline.noted("epoch")),
+            "ours": reached(ours(1, search, digits=True, oracle="random", trials=150, seed=seed + 100), target),
+            "hyperband": reached(keras_tuner(1, digits=True, oracle="hyperband", seed=seed + 100), target),
+        }
+
+    with ThreadPoolExecutor(resources.core_count()) as pool:
+        return list(pool.map(one, SEEDS))
+
+
+def short_trial():
+    work = {"digits": True, "oracle": "random", "trials": 20, "epochs": 3, "seed": 1}
+    step, stock = ours(1, **work), keras_tuner(1, **work)
+    attempts = [trial.attempts[0] for trial in step.ledger().trials.values()]
+    return {
+        "ours": (attempts[-1].ended - attempts[0].started) / 20,
+        "keras_tuner": stock.noted("searched")[0]["seconds"] / 20,
+    }
+
+
+def memory():
+    """The peak resident memory of a worker, over 200 Keras trials and over the first ten."""
+    step, peaks = contestants.fresh(), {}
+    work = {"digits": True, "oracle": "random", "trials": 200, "epochs": 1, "seed": 1}
+    search = step.in_background(step.tune, parallel=1, properties=contestants.MODULE, **work)
+    while not search.done():
+        time.sleep(0.2)
+        with contextlib.suppress(psutil.Error, IndexError):
+            done = step.noted("epoch")
+            peaks[len(done)] = psutil.Process(done[-1]["pid"]).memory_info().rss
+    search.result()
+    early = max(peak for count, peak in peaks.items() if count <= 10)
+    return {"ours": max(peaks.values()) / early, "workers": len({noted["pid"] for noted in step.noted("epoch")})}
+
+
+def step_time():
+    step, by_hand, ports = contestants.fresh(), contestants.fresh(), resources.Ports()
+    step.train("unused", Replicas(workers=2), properties=contestants.MODULE)
+    cluster = {"worker": [f"127.0.0.1:{ports.take()}" for _ in range(2)]}
+    contestants.run_all(_train_by_hand, [(cluster, index, str(by_hand.notes)) for index in range(2)])
+    ports.close()
+    return {"ours": 1000 * step.noted("step")[0]["seconds"], "by_hand": 1000 * by_hand.noted("step")[0]["seconds"]}
+
+
+def _train_by_hand(cluster, index, notes):
+    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
+    workloads.train({"notes": notes}, os.path.join(notes, str(index)))

@@ -1,0 +1,163 @@
+"""Measures tfx-flock beside its peers, and rewrites the rows of those measures in docs/performance.md."""
+
+import argparse
+import math
+import os
+import re
+import statistics
+import subprocess
+from pathlib import Path
+
+os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3", PYTHONPATH=str(Path(__file__).parent.parent))
+
+from benchmarks import measures
+from tests.support import warm
+
+PAGE = Path(__file__).parent.parent / "docs/performance.md"
+
+
+def count(epochs):
+    return "not reached" if math.isinf(epochs) else f"{epochs:.0f}"
+
+
+# For each measure, from the medians: (title, ours, peer, target, whether it is met).
+ROWS = {
+    "overhead": lambda m: [
+        (
+            "CPU per no-op trial, chief and 4 workers, 3,000 trials",
+            f"{m['ours']:.2f} ms ({m['ours'] / m['optuna']:.2f}x Optuna)",
+            f"Optuna {m['optuna']:.2f} ms; keras-tuner {m['keras_tuner']:.1f} ms",
+            "No more than Optuna",
+            m["ours"] <= m["optuna"],
+        )
+    ],
+    "growth": lambda m: [
+        (
+            "Growth of that cost, 1,000 to 10,000 trials",
+            f"{m['large'] / m['small']:.2f}x",
+            "",
+            "1.2x at most",
+            m["large"] <= 1.2 * m["small"],
+        ),
+        (
+            "Chief's memory per trial, at 1,000 and 10,000",
+            f"{m['small_kb']:.0f} and {m['large_kb']:.0f} KB",
+            "",
+            "Linear",
+            m["large_kb"] <= 1.2 * m["small_kb"],
+        ),
+    ],
+    "grid": lambda m: [
+        (
+            "GridSearch speed-up, 4 workers, 48 trials of 0.5 s",
+            f"{m['ours']:.2f}x",
+            f"keras-tuner {m['keras_tuner']:.2f}x",
+            "3.8x",
+            m["ours"] >= 3.8,
+        )
+    ],
+    "busy": lambda m: [
+        (
+            "Busy share, 4 workers, 200 trials of 0.1 to 0.9 s",
+            f"{m['ours']:.1f}%",
+            f"Optuna {m['optuna']:.1f}%; keras-tuner {m['keras_tuner']:.1f}%",
+            "97%",
+            m["ours"] >= 97,
+        ),
+        ("From the last trial to the end of that step", f"{m['ending']:.2f} s", "", "2 s", m["ending"] <= 2),
+    ],
+    "idle": lambda m: [
+        ("CPU of a waiting worker", f"{m['ours']:.1f}% of a core", "", "None (under 0.5%)", m["ours"] < 0.5)
+    ],
+    "many_clients": lambda m: [
+        ("Busy share, 500 light clients, 2,000 trials of 10 s", f"{m['ours']:.1f}%", "", "95%", m["ours"] >= 95)
+    ],
+    "bayesian": lambda m: [
+        (
+            "Busy share, BayesianOptimization, 4 workers, 40 trials of 10 s",
+            f"{m['ours']:.1f}%",
+            f"keras-tuner {m['keras_tuner']:.1f}%",
+            "95%",
+            m["ours"] >= 95,
+        )
+    ],
+    "launch": lambda m: [
+        (
+            f"{title}, 8 workers against 1",
+            f"{m[f'{key}_8'] / m[f'{key}_1']:.2f}x ({m[f'{key}_8']:.{digits}f} {unit})",
+            f"Importing TFX 8 times: {m[f'stock_{key}']:.{digits}f} {unit}",
+            f"{limit}x at most",
+            m[f"{key}_8"] <= limit * m[f"{key}_1"],
+        )
+        for title, key, unit, digits, limit in (
+            ("Launch to a first trial on each worker", "seconds", "s", 1, 1.5),
+            ("Memory (PSS) by then", "memory", "MB", 0, 3),
+        )
+    ],
+    "epochs": lambda m: [
+        (
+            "Epochs for TPE with ASHA to match a 60-trial random search, digits",
+            f"{count(m['ours'])} ({m['ours'] / m['budget']:.2f}x)",
+            f"RandomSearch {m['budget']:.0f}; Hyperband {count(m['hyperband'])}",
+            "A third or fewer",
+            m["ours"] <= m["budget"] / 3,
+        )
+    ],
+    "short_trial": lambda m: [
+        (
+            "Time of a 3-epoch Keras trial",
+            f"{m['ours']:.2f} s ({m['ours'] / m['keras_tuner']:.2f}x)",
+            f"keras-tuner {m['keras_tuner']:.2f} s",
+            "Less",
+            m["ours"] < m["keras_tuner"],
+        )
+    ],
+    "memory": lambda m: [
+        (
+            "A worker's peak memory, 200 Keras trials against the first 10",
+            f"{m['ours']:.2f}x, in {m['workers']:.0f} lives",
+            "",
+            "1.5x at most",
+            m["ours"] <= 1.5,
+        )
+    ],
+    "step_time": lambda m: [
+        (
+            "Two-worker training step",
+            f"{m['ours']:.2f} ms ({m['ours'] / m['by_hand']:.2f}x)",
+            f"By hand {m['by_hand']:.2f} ms",
+            "Within 3%",
+            m["ours"] <= 1.03 * m["by_hand"],
+        )
+    ],
+}
+
+
+def write_row(title, *cells):
+    line, text = f"| {' | '.join((title, *cells))} |", PAGE.read_text()
+    text, replaced = re.subn(rf"^\| {re.escape(title)} \|.*$", lambda _: line, text, flags=re.MULTILINE)
+    PAGE.write_text(
+        text if replaced else text.replace("\n\n<!-- end of table -->", f"\n{line}\n\n<!-- end of table -->")
+    )
+    print(line, flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(ROWS)} (default: all)")
+    parser.add_argument("--repeats", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(ROWS):
+        parser.error(f"unknown measures: {sorted(unknown)}")
+    subprocess.Popen = warm.Popen
+    for name in arguments.names or ROWS:
+        samples = (
+            measures.epochs() if name == "epochs" else [getattr(measures, name)() for _ in range(arguments.repeats)]
+        )
+        print(name, samples, flush=True)
+        for *cells, is_met in ROWS[name]({key: statistics.median(s[key] for s in samples) for key in samples[0]}):
+            write_row(*cells, "met" if is_met else "**missed**", str(len(samples)))
+
+
+if __name__ == "__main__":
+    main()
