@@ -21,6 +21,9 @@ test-image:
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal
 
+test-kubernetes: install
+	scripts/test-kubernetes.sh
+
 test-wheel: install
 	scripts/test-wheel.sh
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tfx_flock.errors import JobError as JobError
     from tfx_flock.errors import JournalError as JournalError
     from tfx_flock.settings.backend import Local as Local
+    from tfx_flock.settings.kubernetes import Kubernetes as Kubernetes
+    from tfx_flock.settings.kubernetes import Resources as Resources
     from tfx_flock.settings.vertex import Machine as Machine
     from tfx_flock.settings.vertex import ReductionServer as ReductionServer
     from tfx_flock.settings.vertex import Vertex as Vertex
@@ -32,10 +34,12 @@ _HOMES = {
     "FlockError": "errors",
     "JobError": "errors",
     "JournalError": "errors",
+    "Kubernetes": "settings.kubernetes",
     "Local": "settings.backend",
     "Machine": "settings.vertex",
     "ReductionServer": "settings.vertex",
     "Replicas": "settings.work",
+    "Resources": "settings.kubernetes",
     "Search": "settings.work",
     "Trainer": "trainer.component",
     "TrainerExecutor": "trainer.executor",

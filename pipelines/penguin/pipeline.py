@@ -15,7 +15,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import tensorflow_model_analysis as tfma
 from tfx import v1 as tfx
 
-from tfx_flock import Local, Replicas, Trainer, Tuner, Vertex
+from tfx_flock import Kubernetes, Local, Replicas, Trainer, Tuner, Vertex
 from tfx_flock.testing import VertexEmulator
 
 HERE = Path(__file__).resolve().parent
@@ -137,7 +137,7 @@ def compile_pipeline(arguments: argparse.Namespace, backend: Any) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--backend", choices=["local", "vertex"], default="local", help="where the Tuner and Trainer run"
+        "--backend", choices=["local", "vertex", "kubernetes"], default="local", help="where the Tuner and Trainer run"
     )
     parser.add_argument("--emulate", action="store_true", help="run Vertex jobs on the emulator")
     parser.add_argument("--compile", type=Path, metavar="FILE", help=".json for Vertex Pipelines, .yaml for Kubeflow")
@@ -147,13 +147,17 @@ def main() -> int:
     parser.add_argument("--image", default="tfx-flock", help="an image built from container/Dockerfile")
     parser.add_argument("--project", default="my-project")
     parser.add_argument("--region", default="us-central1")
+    parser.add_argument("--namespace", help="for Kubernetes (default: the step's own)")
+    parser.add_argument("--claim", help="for Kubernetes: a shared PersistentVolumeClaim that is mounted at --root")
     arguments = parser.parse_args()
     del sys.argv[1:]  # TFX hands the command line to Beam.
     arguments.out = arguments.out.resolve()
     arguments.root = arguments.root or str(arguments.out / "pipeline")
+    claims = {arguments.claim: arguments.root} if arguments.claim else {}
     backend = {
         "local": Local(),
         "vertex": Vertex(project=arguments.project, region=arguments.region, image=arguments.image),
+        "kubernetes": Kubernetes(image=arguments.image, namespace=arguments.namespace, claims=claims),
     }[arguments.backend]
     if arguments.compile:
         compile_pipeline(arguments, backend)

@@ -94,7 +94,7 @@ def test_it_runs_here_and_its_compiled_steps_run_on_the_emulator(example, emulat
     assert emulator.jobs[1].name in published["model"]["artifacts"][0]["metadata"].values()
 
 
-@pytest.mark.parametrize("backend", ["local", "vertex"])
+@pytest.mark.parametrize("backend", ["vertex", "kubernetes"])
 def test_it_compiles_to_the_bare_spec_that_kubeflow_pipelines_takes(example, tmp_path, backend):
     assert example("--backend", backend, "--compile", tmp_path / "pipeline.yaml", "--out", tmp_path) == 0
     assert yaml.safe_load((tmp_path / "pipeline.yaml").read_text())["schemaVersion"] == "2.1.0"

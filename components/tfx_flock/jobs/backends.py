@@ -13,11 +13,12 @@ from tfx_flock.jobs.job import Backend
 from tfx_flock.jobs.local import LocalBackend
 from tfx_flock.settings.backend import BackendSettings, Local
 from tfx_flock.settings.base import parse_object, suggest
+from tfx_flock.settings.kubernetes import Kubernetes
 from tfx_flock.settings.vertex import Vertex
 
 PROPERTY = "flock_backend"
-_KINDS: dict[str, type[BackendSettings]] = {"local": Local, "vertex": Vertex}
-_ADDRESS_FIELDS = ("backend", "project", "region")
+_KINDS: dict[str, type[BackendSettings]] = {"local": Local, "vertex": Vertex, "kubernetes": Kubernetes}
+_ADDRESS_FIELDS = ("backend", "project", "region", "kind", "namespace", "context", "kubeconfig", "image")
 
 
 def choose(properties: Mapping[str, Any], kind: str) -> BackendSettings:
@@ -40,6 +41,10 @@ def connect(settings: BackendSettings) -> Backend:
         from tfx_flock.jobs.vertex import VertexBackend
 
         return VertexBackend(settings)
+    if isinstance(settings, Kubernetes):
+        from tfx_flock.jobs.kubernetes import KubernetesBackend
+
+        return KubernetesBackend(settings)
     return LocalBackend(settings)
 
 

@@ -116,7 +116,7 @@ class Launch:
             run, name = self._reattach(backend) or (Run.new(self.state, self.step.execution), None)
             outcome = "cancelled"
             try:
-                name = name or self._submit(backend, run)
+                name = self._submit(backend, run, is_new=name is None)
                 self._follow(backend, run, name, show_progress)
                 outcome = "succeeded"
             except Exception:
@@ -134,12 +134,13 @@ class Launch:
             if name and not is_aborted(run.signals()):
                 state = backend.status(name).state
                 if not state.is_final or (state is State.SUCCEEDED and self.has_outputs()):
-                    self.step.say(f"reattached to job {name}")
+                    run.note("reattached", {"job": name})
                     return run, name
             self._close(backend, run, name, "abandoned")
         return None
 
-    def _submit(self, backend: Backend, run: Run) -> str:
+    def _submit(self, backend: Backend, run: Run, is_new: bool) -> str:
+        """Submitting an existing job again only makes what an interrupted executor left unmade."""
         from tfx.types import artifact_utils
 
         from tfx_flock.compat import filesystems
@@ -148,13 +149,14 @@ class Launch:
         plugins = filesystems.plugin_environment([run.place.uri, *_uris(step.inputs), *_uris(step.outputs)])
         job = job_for(run, replace(self.shape, env=plugins))
         backend.render(job)  # Refuses what it can before anything is written.
-        properties = {key: value for key, value in step.properties.items() if not key.startswith("flock_")}
-        inputs, outputs = map(artifact_utils.jsonify_artifact_dict, (step.inputs, step.outputs))
-        is_remote = not isinstance(self.settings, Local)
-        run.write_invocation(Invocation(step.kind, step.title, inputs, outputs, properties, self.plan, is_remote))
-        run.note("job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings)})
+        if is_new:
+            properties = {key: value for key, value in step.properties.items() if not key.startswith("flock_")}
+            inputs, outputs = map(artifact_utils.jsonify_artifact_dict, (step.inputs, step.outputs))
+            is_remote = not isinstance(self.settings, Local)
+            run.write_invocation(Invocation(step.kind, step.title, inputs, outputs, properties, self.plan, is_remote))
+            run.note("job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings)})
         name = backend.submit(job)
-        step.say(f"job {name} submitted; logs in {run.logs}")
+        step.say(f"{'submitted' if is_new else 'reattached to'} job {name}; logs in {run.logs}")
         return name
 
     def _follow(self, backend: Backend, run: Run, name: str, show_progress: Callable[[Run], None]) -> None:
