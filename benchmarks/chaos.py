@@ -24,7 +24,7 @@ from tests.support.steps import Steps
 from tests.support.waiting import is_alive
 from tfx_flock import JobError, Search, Vertex
 from tfx_flock.search import journal
-from tfx_flock.search.session import journal_of
+from tfx_flock.search.journal import journal_of
 from tfx_flock.testing import VertexEmulator
 
 TRIALS, WORKERS, LEASE, HANG_SECONDS = 150, 4, 2, 300
@@ -125,7 +125,7 @@ def main():
             chaos = Chaos(folder, seed, emulator)
             outcome = chaos.run()
         print(
-            f"seed {seed}, {'Vertex emulator' if emulator else 'Local'}: {chaos.faults.total()} faults, {dict(outcome)}",
+            f"seed {seed}, {'Vertex' if emulator else 'Local'}: {chaos.faults.total()} faults, {dict(outcome)}",
             flush=True,
         )
         faults.update(chaos.faults)
@@ -133,7 +133,7 @@ def main():
         seed += 1
     print(f"{faults.total()} faults in {seed - arguments.seed} searches of {totals['trials']} trials: {dict(faults)}")
     print(
-        f"{totals['lost']} lost, {totals['twice']} counted twice, {totals['hangs']} hangs, {totals['left_running']} left running",
+        "{lost} lost, {twice} counted twice, {hangs} hangs, {left_running} left running".format_map(totals),
         flush=True,
     )
     if totals["hangs"]:

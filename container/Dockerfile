@@ -29,7 +29,10 @@ RUN /opt/uv/bin/uv pip install --no-deps .
 FROM python
 RUN useradd --create-home --uid 1000 flock
 COPY --from=build /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+# Vertex AI and GKE mount the GPU driver at /usr/local/nvidia, and leave it to the image to look there.
+ENV PATH=/opt/venv/bin:/usr/local/nvidia/bin:$PATH \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
+    PYTHONUNBUFFERED=1
 USER 1000
 WORKDIR /home/flock
 CMD ["tfx-flock", "--help"]

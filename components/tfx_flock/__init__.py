@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from tfx_flock.errors import FlockError as FlockError
     from tfx_flock.errors import JobError as JobError
     from tfx_flock.errors import JournalError as JournalError
+    from tfx_flock.report.table import load_search as load_search
     from tfx_flock.settings.backend import Local as Local
     from tfx_flock.settings.kubernetes import Kubernetes as Kubernetes
     from tfx_flock.settings.kubernetes import Resources as Resources
@@ -46,6 +47,7 @@ _HOMES = {
     "Tuner": "tuner.component",
     "TunerExecutor": "tuner.executor",
     "Vertex": "settings.vertex",
+    "load_search": "report.table",
     "report_progress": "tuner.progress",
 }
 __all__ = list(_HOMES)

@@ -95,7 +95,8 @@ class Location:
 
         def get(fileio: Any) -> bytes:
             with fileio.open(self.uri, "rb") as file:
-                return bytes(file.read())
+                # Not one read(): that trusts a size which TensorFlow caches, and the object may have grown.
+                return b"".join(iter(lambda: file.read(2**24), b""))
 
         return self._remote("read", get)
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.steps import MODULES, Steps
 from tests.support.waiting import is_alive, until
+from tests.support.warm import COLD_POPEN
 from tfx_flock import JobError
 from tfx_flock.processes import resources
 
@@ -34,7 +35,7 @@ def test_n_workers_run_at_once_beside_the_chief(step):
 def test_stock_properties_alone_with_a_dotted_tuner_fn_and_the_users_oracle(step, monkeypatch):
     monkeypatch.setenv("KERASTUNER_ORACLE_IP", "127.0.0.1")
     monkeypatch.syspath_prepend(MODULES)
-    monkeypatch.setattr("subprocess.Popen", __import__("subprocess").Popen.__base__)  # A cold start, to get the path.
+    monkeypatch.setattr("subprocess.Popen", COLD_POPEN)  # A cold start, to get the path.
     rows = step.tune(
         parallel=None,
         oracle="own",
@@ -122,6 +123,16 @@ def test_failed_and_diverged_trials_are_never_best(step):
     rows = step.tune(faults={"0": "raise", "1": "-inf", "2": "nan", "3": "nan"})
     assert [row["x"] for row in rows] == [4, 5]
     assert step.best() == {"x": 4}
+
+
+def test_a_subclass_sees_what_it_would_in_a_serial_search(step):
+    rows = step.tune(parallel=1, oracle="own", trials=2, curious=True)
+    assert [(seen["scores"], seen["remaining"]) for seen in step.noted("seen")] == [
+        ([0.1, 0.1, 0.1], 1),
+        ([1.1, 1.1, 0.1], 0),
+    ]
+    assert rows[0]["layers"] == [64, 32]
+    assert (step.output("tuner_results") / "report.html").exists()
 
 
 def test_two_searches_run_side_by_side(tmp_path, warm):

@@ -181,7 +181,7 @@ class TrainingOperator(Loop):
         (container,) = [each for each in pod["spec"]["containers"] if each["name"] == "tensorflow"]
         if sum(map(len, cluster.values())) > 1:
             config = {"cluster": cluster, "task": {"type": role, "index": index}, "environment": "cloud"}
-            container["env"].append({"name": "TF_CONFIG", "value": json.dumps(config)})
+            container.setdefault("env", []).append({"name": "TF_CONFIG", "value": json.dumps(config)})
         owner = {"apiVersion": "kubeflow.org/v1", "kind": "TFJob", "name": name, "uid": job["metadata"]["uid"]}
         pod["metadata"] |= {"name": f"{name}-{role}-{index}", "ownerReferences": [owner]}
         pod["spec"]["restartPolicy"] = "Never"

@@ -1,5 +1,6 @@
 """A search that trains nothing. `custom_config` chooses the oracle, and what goes wrong when."""
 
+import copy
 import ctypes
 import os
 import signal
@@ -20,7 +21,7 @@ class CountingOracle(keras_tuner.Oracle):
 
     def populate_space(self, trial_id):
         self.count += 1
-        return {"status": "RUNNING", "values": {"x": self.count - 1}}
+        return {"status": "RUNNING", "values": {"x": self.count - 1, "layers": [64, 32]}}
 
 
 class ToyTuner(keras_tuner.Tuner):
@@ -35,6 +36,13 @@ class ToyTuner(keras_tuner.Tuner):
         score = misbehave(fault, config, x) if fault else None
         note(config, "ended", trial=trial.trial_id, x=x)
         return x + 0.1 if score is None else score
+
+    def on_trial_end(self, trial):
+        super().on_trial_end(trial)
+        if self.config.get("curious"):
+            copy.deepcopy(self)
+            best, known = self.oracle.get_best_trials(1)[0], self.oracle.trials[trial.trial_id]
+            note(self.config, "seen", scores=[trial.score, known.score, best.score], remaining=self.remaining_trials)
 
     def on_search_end(self):
         note(self.config, "farewell", best=[trial.score for trial in self.oracle.get_best_trials(2)])

@@ -9,8 +9,8 @@ from tfx.types import standard_artifacts as types
 
 from tfx_flock import TrainerExecutor, TunerExecutor
 from tfx_flock.search import journal
+from tfx_flock.search.journal import journal_of
 from tfx_flock.search.ledger import Ledger
-from tfx_flock.search.session import journal_of
 from tfx_flock.steps.run import Run
 from tfx_flock.storage import Location
 

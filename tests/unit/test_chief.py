@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.searches import Driver, ListOracle, report
 from tfx_flock import JournalError, Search
+from tfx_flock.search.journal import Deposed
 from tfx_flock.search.ledger import TrialStatus
 
 
@@ -28,6 +29,18 @@ def test_a_chief_that_was_itself_frozen_blames_no_worker(tmp_path):
     search.clock.now += 500
     search.chief.tick()
     assert "a/1" in search.ledger.leases
+
+
+def test_a_chiefs_absence_does_not_count_against_a_trials_time(tmp_path):
+    first = Driver(tmp_path, search=Search(trial_timeout=600))
+    first.ask("a/1")
+    first.clock.now += 700
+    restarted = Driver(tmp_path, search=Search(trial_timeout=600), clock=first.clock)
+    restarted.wait(1)
+    assert restarted.finish("a/1")
+    with pytest.raises(Deposed) as deposed:
+        first.finish("a/1")
+    assert deposed.value.successor == "run-1"
 
 
 def test_repeated_calls_count_once(tmp_path):

@@ -14,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from tests.support.searches import Clock, Driver, ListOracle, report
 from tfx_flock import Search
 from tfx_flock.search import journal
+from tfx_flock.search.journal import journal_of
 from tfx_flock.search.ledger import Ledger
-from tfx_flock.search.session import journal_of
 from tfx_flock.storage import Location
 
 TRIALS = 6

@@ -25,7 +25,8 @@ def write(file, compression="", rows=RECORDS):
 
 
 def problems(folder, **options):
-    return inputs.check(list(Location.of(folder).files()), **options).problems
+    checked = inputs.check(list(Location.of(folder).files()), **options)
+    return checked.problems + checked.misnamed
 
 
 def tar():
@@ -114,6 +115,12 @@ def test_mixed_compression_is_refused(tmp_path):
     assert "write all the shards the same way" in problems(tmp_path)[0]
     with pytest.raises(DataError, match="same way"):
         training.dataset(str(tmp_path / "*"), 2)
+
+
+def test_intact_gzip_under_another_name_only_gets_a_warning(step, capfd):
+    (step.root / "examples/Split-train/data.gz").rename(step.root / "examples/Split-train/data.tfrecord")
+    assert step.tune(trials=1)
+    assert "data.tfrecord is GZIP, but its name" in capfd.readouterr().err
 
 
 def test_both_steps_check_before_any_job_and_can_be_told_not_to(step):

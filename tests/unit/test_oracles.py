@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.searches import Driver
 from tfx_flock import ConfigError, JournalError
+from tfx_flock.compat import hyperparameters
 from tfx_flock.oracles import space
 from tfx_flock.oracles.bridge import Bridge
 from tfx_flock.oracles.optuna_pruner import OptunaPruner
@@ -299,6 +300,17 @@ def test_warm_points_that_fit_the_space_go_first(tmp_path, name, sampler):
     own = [{key: value for key, value in point.items() if "/" not in key} for point in tried]
     assert own[:2] == [{"kind": "b", "depth": 2, "rate": 0.1, "x": 0.25}, {"kind": "a", "rate": 0.2, "x": -1.0}]
     assert own[2]["x"] != 0.125
+
+
+def test_every_process_discovers_the_same_space(tmp_path):
+    def build(hp):
+        hp.Choice("kind", ["dense", "conv"])
+        for layer in range(hp.Int("layers", 1, 50, parent_name="kind", parent_values=["conv"]) or 0):
+            hp.Int(f"filters_{layer}", 1, 9)
+
+    with hyperparameters.repeatable_discovery():
+        tuners = [kt.RandomSearch(build, LOSS, directory=tmp_path) for _ in range(5)]
+    assert {len(tuner.oracle.get_space().space) for tuner in tuners} == {3}
 
 
 def test_a_sampler_does_not_silently_replace_hyperband():

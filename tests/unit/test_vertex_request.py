@@ -7,6 +7,7 @@ from tfx import v1 as tfx
 from tfx.types import Channel, standard_artifacts
 
 from tfx_flock import ConfigError, Machine, ReductionServer, Replicas, Trainer, Tuner, Vertex
+from tfx_flock.jobs import backends
 
 CASES = json.loads((Path(__file__).parent.parent / "data/vertex-configs.json").read_text())["cases"]
 CONFIGS = {case["name"]: case["custom_config"] for case in CASES}
@@ -136,6 +137,11 @@ def test_num_parallel_trials_wins_over_the_second_pool():
 def test_skipped_pools_stay_empty():
     request = trainer(custom_config=CONFIGS["skipped pools and an evaluator"])
     assert (pools(request)[1:3], counts(request)[3], request["custom_job"]["labels"]["team"]) == ([{}, {}], 1, "vision")
+
+
+def test_the_executor_waits_as_long_as_a_stock_timeout_allows():
+    config = json.dumps(stock(scheduling={"timeout": "1209600s"}))
+    assert backends.choose({"custom_config": config}, "trainer").timeout == 1209600
 
 
 def test_the_python_clients_form_of_a_duration_is_understood():

@@ -42,18 +42,19 @@ def _check_data(arguments: Namespace) -> int:
     status = 0
     for folder, files in folders.items():
         checked = inputs.check(files, full=arguments.full)
+        problems = checked.problems + checked.misnamed
         found = checked.findings.values()
         kinds = sorted({finding.content or finding.compression for finding in found if not finding.is_empty})
         is_whole = len(found) == len(files) and all(finding.is_whole for finding in found)
         count = f"{'' if is_whole else 'at least '}{sum(finding.records for finding in found)} records"
         print(
-            f"{'FAILED' if checked.problems else 'ok'} {folder}: read {len(found)} of {len(files)} files, {count}",
+            f"{'FAILED' if problems else 'ok'} {folder}: read {len(found)} of {len(files)} files, {count}",
             *kinds,
             sep=", ",
         )
-        for problem in checked.problems:
+        for problem in problems:
             print(f"  {problem}")
-        status |= bool(checked.problems)
+        status |= bool(problems)
     return status
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -23,10 +24,18 @@ _ADDRESS_FIELDS = ("backend", "project", "region", "kind", "namespace", "context
 
 def choose(properties: Mapping[str, Any], kind: str) -> BackendSettings:
     """The `backend` argument, or else the stock Vertex keys, or else this machine."""
+    config = json.loads(properties.get("custom_config") or "null")
     if properties.get(PROPERTY):
         return parse(properties[PROPERTY])
-    config = json.loads(properties.get("custom_config") or "null")
-    return (stock_config.vertex_settings(config, kind) if isinstance(config, dict) else None) or Local()
+    settings = stock_config.vertex_settings(config, kind) if isinstance(config, dict) else None
+    if settings is None:
+        return Local()
+    from tfx_flock.jobs import vertex_request
+
+    # The service enforces the user's own timeout, so the executor must not give up before it.
+    scheduling = vertex_request.normalise(settings.job_spec).get("scheduling", {})
+    allowed = sum(float(scheduling.get(name, "0s")[:-1]) for name in ("timeout", "max_wait_duration"))
+    return dataclasses.replace(settings, timeout=max(settings.timeout, allowed))
 
 
 def parse(text: str) -> BackendSettings:

@@ -125,6 +125,11 @@ class KubernetesBackend:
         """Why pods are missing or pending."""
         pending = [pod for pod in pods if pod["status"].get("phase", "Pending") == "Pending"]
         found = [problem for pod in pending for problem in _pod_problems(pod)]
+        found += [
+            f"{job['metadata']['name']} is suspended until its queue admits it"
+            for job in jobs
+            if job["spec"].get("suspend")
+        ]
         short = [job for job in jobs if not pods or len(pods) < sum(map(_replica_count, jobs))]
         # A refused pod, and a volume that will not mount, show only in events.
         for subject in short + ([] if found else pending[:1]):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from tfx_flock.cluster import ROLES, Role
 from tfx_flock.jobs.job import FAILED_EXIT, KEY_LABEL, Job
 from tfx_flock.jobs.rendering import env_list, literal, overlay, without_empty
 from tfx_flock.settings.kubernetes import Kubernetes, Resources
+from tfx_flock.storage import is_local
 
 Manifest = dict[str, Any]
 
@@ -59,7 +61,7 @@ def _indexed_jobs(settings: Kubernetes, job: Job, name: str) -> list[Manifest]:
     jobs = []
     for group in groups:
         is_primary = group.name == name
-        variables = [
+        variables: list[Manifest] = [
             {
                 "name": "TFX_FLOCK_INDEX",
                 "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX_ANNOTATION}']"}},
@@ -137,6 +139,8 @@ def _pod(settings: Kubernetes, job: Job, role: Role, variables: list[Manifest]) 
     spec = {
         "containers": [without_empty(container)],
         "serviceAccountName": settings.service_account,
+        # On a shared volume, replicas must be able to read and write what this process has written.
+        "securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()} if is_local(job.argument) else None,
         "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
         "nodeSelector": settings.node_selector,
         "tolerations": settings.tolerations,

@@ -14,7 +14,7 @@ from typing import Any
 
 import keras_tuner
 
-from tfx_flock.compat import hyperparameters
+from tfx_flock.compat import hyperparameters, metric_history
 from tfx_flock.compat import oracle as compat
 from tfx_flock.errors import ConfigError
 from tfx_flock.oracles import samplers, space
@@ -61,6 +61,8 @@ class Bridge:
         space_may_grow: bool = False,
     ) -> None:
         hyperparameters.keep_namesakes()
+        hyperparameters.copy_quickly()
+        metric_history.find_best_quickly()
         self._oracle = oracle
         self._objective = describe_objective(oracle.objective)
         self._initial_space = space.to_entries(oracle.hyperparameters.space)

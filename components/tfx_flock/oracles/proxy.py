@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import keras_tuner
 
-from tfx_flock.compat import hyperparameters
+from tfx_flock.compat import hyperparameters, metric_history
 from tfx_flock.oracles import space
 from tfx_flock.oracles.bridge import describe_objective
 from tfx_flock.search.compatibility import definition, identity
@@ -19,6 +19,7 @@ _Trial = keras_tuner.engine.trial.Trial
 _OUTCOMES = {"COMPLETED": "completed", "FAILED": "rejected"}
 _STATUSES = {"completed": "COMPLETED", "pruned": "COMPLETED", "waiting": "RUNNING", "running": "RUNNING"}
 _QUIET_SECONDS = 1.0
+_WAIT = {"answer": "wait"}
 
 
 class Line(Protocol):
@@ -49,14 +50,31 @@ class OracleProxy:
         self.verbose = 0
         self.on_start: Callable[[], None] = lambda: None
         self.on_finish: Callable[[dict[str, Any]], None] = lambda request: None
-        self.on_finished: Callable[[dict[str, Any]], None] = lambda request: None
+        self.asks_ahead: Callable[[], bool] = lambda: False
+        """Whether `create_trial` will follow `end_trial` at once, with no user code between them."""
+        self._next: dict[str, Any] = _WAIT
+        self.between_trials: Callable[[], None] = lambda: None
         hyperparameters.keep_namesakes()
+        metric_history.find_best_quickly()
         hyperparameters.on_declaration(self._notice)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_local":
             raise AttributeError(name)
         return getattr(self._local, name)
+
+    def __deepcopy__(self, _memo: object) -> OracleProxy:
+        """keras-tuner copies each callback, and a callback may hold the tuner."""
+        return self
+
+    @property
+    def trials(self) -> dict[str, Any]:
+        """Asks the chief each time."""
+        known = {trial.trial_id: trial for trial in self._fetch({"all": True})}
+        return {**known, self.trial.trial_id: self.trial} if self.trial else known
+
+    def remaining_trials(self) -> int | None:
+        return self._local.max_trials - len(self.trials) if self._local.max_trials else None
 
     def tell(self, method: str, **fields: Any) -> dict[str, Any]:
         """Calls the chief about the trial in hand."""
@@ -68,14 +86,15 @@ class OracleProxy:
         return self._line.call(method, {**lease, **fields})
 
     def create_trial(self, tuner_id: str) -> Any:
-        while True:
+        if self.assignment:
+            self.between_trials()
+        reply, self._next = self._next, _WAIT
+        while reply["answer"] == "wait":
             reply = self._line.call("ask", {"worker": self._worker, "known_space": len(self._space)})
-            if reply["answer"] == "retire":
-                raise Retire
-            if reply["answer"] == "stop":
-                return _Trial(self.get_space(), trial_id="", status="STOPPED")
-            if reply["answer"] == "trial":
-                break
+        if reply["answer"] == "retire":
+            raise Retire
+        if reply["answer"] == "stop":
+            return _Trial(self.get_space(), trial_id="", status="STOPPED")
         self._learn(reply["space"])
         self.assignment, self._reports, self._variants = reply, [], []
         self.trial = _Trial(space.container(self._space[: reply["space_size"]], reply["values"]), reply["trial"])
@@ -113,9 +132,15 @@ class OracleProxy:
         if trial.message:
             request["message"] = str(trial.message)[-MAX_MESSAGE_CHARACTERS:]
         self.on_finish(request)
+        if self.asks_ahead():
+            self._next, self.trial = self.tell("finish", **request, known_space=len(self._space))["next"], None
+            return
         self.tell("finish", **request)
         self.trial = None
-        self.on_finished(request)
+        if request["outcome"] in ("completed", "pruned") and trial.metrics.exists(self._local.objective.name):
+            # A subclass's `on_trial_end` may read the score from its own trial, as in a serial search.
+            trial.score = trial.metrics.get_best_value(self._local.objective.name)
+            trial.best_step = trial.metrics.get_best_step(self._local.objective.name)
 
     def declare(self) -> None:
         """Releases the other workers, if they wait to hear which hyperparameters this trial declares."""

@@ -48,7 +48,7 @@ class Chief:
         self._clock = clock
         self._pruner = pruner
         self._inherited = InheritedSpace(history, self.ledger, opened["run"])
-        self._last_work = self._last_tick = clock()
+        self._last_work = self._last_tick = self._up_since = clock()
         self._space_revealed = any(event["event"] in ("declared", "settled") for event in history)
         for event in history if pruner else ():
             self._teach_pruner(event)
@@ -139,12 +139,13 @@ class Chief:
         now, search = self._clock(), self.rules.search
         if now - self._last_tick > search.lease_timeout / 2:
             self.workers.hear_all()  # The silence was this chief's own.
+            self._up_since = self._last_work = now
         self._last_tick = now
         for worker, trial in list(self.ledger.leases.items()):
             self._last_work = now
             if self.workers.silence(worker) > search.lease_timeout:
                 self._lose(worker, "lost", f"its worker was silent for {search.lease_timeout:g} s")
-            elif search.trial_timeout and now - trial.attempts[-1].started > search.trial_timeout:
+            elif search.trial_timeout and now - max(trial.attempts[-1].started, self._up_since) > search.trial_timeout:
                 self._lose(worker, "timed_out", f"it ran past trial_timeout={search.trial_timeout:g} s")
         if search.timeout and now - self.ledger.run_started >= search.timeout:
             self.end("timeout")

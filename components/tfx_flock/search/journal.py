@@ -28,8 +28,14 @@ _OBJECT = re.compile(r"(\d{6}-[0-9a-f]{8})\.(\d{9})-(\d{9})\.json")
 _CLAIM = re.compile(r"\d{6}-[0-9a-f]{8}")
 
 
+def journal_of(state: Location) -> Location:
+    return state / "journal"
+
+
 class Deposed(JournalError):
-    """A newer chief has taken the journal over."""
+    """A newer chief, of the run `successor`, has taken the journal over."""
+
+    successor = ""
 
 
 class _Damaged(Exception):
@@ -118,7 +124,7 @@ class Reader:
 class Writer:
     """The one chief that may extend a journal. Creating one deposes every earlier writer."""
 
-    def __init__(self, reader: Reader, discard: Callable[[Location], object] = Location.delete) -> None:
+    def __init__(self, reader: Reader, run: str = "", discard: Callable[[Location], object] = Location.delete) -> None:
         self._directory = reader.directory
         self._claims = reader.directory / "claims"
         self._discard = discard
@@ -126,7 +132,7 @@ class Writer:
         if tip := reader.read().tip:
             epoch = max(epoch, int(tip[0].partition("-")[0]) + 1)
         self._name = f"{epoch:06d}-{secrets.token_hex(4)}"
-        (self._claims / self._name).write(b"", durable=True)
+        (self._claims / self._name).write(run.encode(), durable=True)
         # Read after claiming: all that an earlier chief has acknowledged is there by now.
         self.inherited = reader.read()
         self._check_claim()
@@ -161,11 +167,13 @@ class Writer:
         return max(filter(_CLAIM.fullmatch, self._claims.names()), default="")
 
     def _check_claim(self) -> None:
-        if self._latest_claim() > self._name:
-            raise Deposed(
+        if (latest := self._latest_claim()) > self._name:
+            error = Deposed(
                 f"Another chief has taken over the journal in {self._directory}, so this one stops. "
                 "Give searches that run at the same time a Search(directory=...) each."
             )
+            error.successor = (self._claims / latest).read().decode(errors="replace")
+            raise error
 
 
 def _object_name(writer: str, first: int, last: int) -> str:

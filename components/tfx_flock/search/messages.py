@@ -13,9 +13,9 @@ MAX_REQUEST_BYTES = 4 * 2**20
 MAX_MESSAGE_CHARACTERS = 20_000
 LONG_POLL_SECONDS = 20.0
 
-WorkerId = Annotated[str, Field(pattern=r"^[\w-]{1,64}/[\w-]{1,64}$")]
+WorkerId = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,64}/[A-Za-z0-9-]{1,64}$")]
 """`SLOT/INCARNATION`: a replacement has the same slot as the worker that it replaces."""
-CheckpointName = Annotated[str, Field(pattern=r"^[\w-]{1,200}\.zip$")]
+CheckpointName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,200}\.zip$")]
 Step = Annotated[int, Field(ge=0, le=2**53)]
 
 
@@ -72,11 +72,13 @@ class _Report(TypedDict):
 
 class Finish(_Leased):
     outcome: Literal["completed", "pruned", "error", "rejected"]
-    values: NotRequired[dict[str, bool | int | float | str | None]]
+    values: NotRequired[dict[str, Any]]
     declarations: NotRequired[list[Declaration]]
     reports: NotRequired[list[_Report]]
     message: NotRequired[Annotated[str, Field(max_length=MAX_MESSAGE_CHARACTERS)]]
     checkpoint: NotRequired[CheckpointName]
+    known_space: NotRequired[Annotated[int, Field(ge=0)]]
+    """Asks for the next trial too, if one is ready at once. That saves a call and a write."""
 
 
 class Heartbeat(TypedDict):
@@ -87,6 +89,7 @@ class Heartbeat(TypedDict):
 class Trials(TypedDict):
     trial: NotRequired[str]
     best: NotRequired[Annotated[int, Field(ge=0)]]
+    all: NotRequired[bool]
 
 
 REQUESTS: dict[str, Any] = {

@@ -19,6 +19,8 @@ import grpc
 import pydantic
 
 from tfx_flock.search import messages
+from tfx_flock.search.agenda import Task
+from tfx_flock.search.journal import Event
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.session import Session
 
@@ -27,6 +29,7 @@ Message = dict[str, Any]
 _TICK_SECONDS = 0.2
 _FAREWELL_SECONDS = 60.0
 _PRESENT_SECONDS = 3.0
+_AT_ONCE_SECONDS = 0.05
 
 
 class Server:
@@ -73,8 +76,7 @@ class Server:
         while True:
             self._oracle_wanted.clear()
             if task := agenda.next_task(len(self._idle)):
-                began = time.monotonic()
-                agenda.done(await loop.run_in_executor(oracle_thread, task), time.monotonic() - began)
+                agenda.done(*await loop.run_in_executor(oracle_thread, _timed, task))
                 self._dispatch()
             elif self._ledger.ended:
                 break
@@ -159,15 +161,24 @@ class Server:
         return handle
 
     async def _on_ask(self, request: Message) -> Message:
+        reply = await self._next_trial(request, messages.LONG_POLL_SECONDS)
+        if reply["answer"] == "trial":
+            await self._durable()
+        return reply
+
+    async def _next_trial(self, request: Message, patience: float) -> Message:
         worker = request["worker"]
         if not self._chief.enrol(worker):
             return {"answer": "retire"}
         if (trial := self._chief.assign(worker)) is None and not self._released:
-            waiter = self._idle[worker] = asyncio.get_running_loop().create_future()
+            loop = asyncio.get_running_loop()
+            waiter = self._idle[worker] = loop.create_future()
+            timer = loop.call_later(patience, lambda: waiter.done() or waiter.set_result(None))
             self._oracle_wanted.set()
             try:
-                await _wait(waiter, messages.LONG_POLL_SECONDS)
+                await waiter
             finally:
+                timer.cancel()
                 if self._idle.get(worker) is waiter:
                     del self._idle[worker]
             trial = self._ledger.leases.get(worker)
@@ -175,7 +186,7 @@ class Server:
             self._changed()
         if trial is None:
             return {"answer": "stop" if self._released else "wait"}
-        reply = {
+        return {
             "answer": "trial",
             "trial": trial.id,
             "attempt": len(trial.attempts),
@@ -185,8 +196,6 @@ class Server:
             "checkpoint": trial.checkpoint,
             "declare": self._chief.awaits_space,
         }
-        await self._durable()
-        return reply
 
     async def _on_declare(self, request: Message) -> Message:
         self._chief.declare(request)
@@ -202,10 +211,12 @@ class Server:
         return {}
 
     async def _on_finish(self, request: Message) -> Message:
-        accepted = self._chief.finish(request)
+        reply: Message = {"accepted": self._chief.finish(request)}
         self._changed()
+        if "known_space" in request:
+            reply["next"] = await self._next_trial(request, _AT_ONCE_SECONDS)
         await self._durable()
-        return {"accepted": accepted}
+        return reply
 
     async def _on_heartbeat(self, request: Message) -> Message:
         revoked = self._chief.heartbeat(request["alive"], request["dead"])
@@ -219,9 +230,19 @@ class Server:
         return {}
 
     async def _on_trials(self, request: Message) -> Message:
-        trials = self._ledger.ranked()[: request.get("best", 0)] if "best" in request else []
+        # The result that this worker has just delivered should be in the answer.
+        pending, deadline = set(self._ledger.unsettled), time.monotonic() + messages.LONG_POLL_SECONDS
+        while pending & self._ledger.unsettled.keys() and time.monotonic() < deadline:
+            await asyncio.sleep(0.005)
+        trials = list(self._ledger.trials.values()) if request.get("all") else []
+        trials += self._ledger.ranked()[: request["best"]] if "best" in request else []
         trials += filter(None, [self._ledger.trials.get(request.get("trial", ""))])
         return {"space": self._ledger.space, "trials": [_describe(trial) for trial in trials]}
+
+
+def _timed(task: Task) -> tuple[Event | None, float]:
+    began = time.monotonic()
+    return task(), time.monotonic() - began
 
 
 def _describe(trial: Trial) -> Message:

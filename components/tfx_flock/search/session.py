@@ -15,10 +15,6 @@ from tfx_flock.search.interfaces import Oracle, Pruner
 from tfx_flock.storage import Location
 
 
-def journal_of(state: Location) -> Location:
-    return state / "journal"
-
-
 def checkpoints_of(state: Location) -> Location:
     return state / "checkpoints"
 
@@ -53,12 +49,16 @@ class Session:
         self._janitor = ThreadPoolExecutor(1 if state.is_local else 16)
         opened = {**about, **oracle.describe()}
         opened["signature"] = {**opened["signature"], "data": opened.pop("data")}
-        reader = journal.Reader(journal_of(state))
+        reader = journal.Reader(journal.journal_of(state))
         _check(reader.read(), opened, state)
-        self._writer = journal.Writer(reader, self._discard)
+        self._writer = journal.Writer(reader, opened["run"], self._discard)
         history = self._writer.inherited
         _check(history, opened, state)
-        self.warnings = history.warnings
+        earlier = [event for event in history.events if event["event"] == "opened"]
+        if earlier and earlier[-1].get("config") != opened.get("config"):
+            history.warnings.append("custom_config has changed since the last run, whose scores are kept all the same.")
+        if history.warnings:
+            opened["warnings"] = history.warnings
         oracle.replay(history.events)
         opened["seed"] = oracle.describe()["seed"]
         self.chief = Chief(history.events, opened, rules, clock or steady_clock(), pruner)

@@ -27,7 +27,10 @@ def check(step: Step) -> None:
         files = [folder / name for name in folder.names()]
         if not files:
             step.say(f"WARNING: {folder} holds no files.")
-        problems += inputs.check(files).problems
+        checked = inputs.check(files)
+        problems += checked.problems
+        for warning in checked.misnamed[:1]:
+            step.say(f"WARNING: {warning} Ignore this if your own reader is told the compression.")
     if problems:
         more = [f"... and {len(problems) - _MAX_PROBLEMS} more."] if len(problems) > _MAX_PROBLEMS else []
         advice = "If your own code reads these files as they are, pass check_data=False."
@@ -42,6 +45,9 @@ def fingerprint(step: Step, data_version: str | None) -> dict[str, str]:
     for side in ("train", "eval"):
         files = [folder / name for folder in _folders(step, side) for name in folder.names()]
         described[f"{side} examples"] = _digest(files)
+    for key, digest in (("schema", _digest_of_text), ("transform_graph", _digest_of_transform)):
+        for artifact in step.inputs.get(key, ()):
+            described[key] = digest(Location.of(artifact.uri))
     for model in step.inputs.get("base_model", ()):
         described["base_model"] = model.uri
     return described
@@ -74,9 +80,39 @@ def _digest(files: list[Location]) -> str:
             return _digest_of_records(sample)
     digest = hashlib.sha256(str(sizes).encode())
     for file in inputs.spread(sample):
-        with file.open() as stream:
-            digest.update(stream.read(inputs.SAMPLED_BYTES))
+        digest.update(_head(file))
     return f"{len(files)} files, sample {digest.hexdigest()[:16]}"
+
+
+def _digest_of_text(folder: Location) -> str:
+    """Of the lines in any order, since features and vocabularies of equal rank come in any."""
+    lines = sorted(line for file in inputs.spread(list(folder.files())) for line in _head(file).splitlines())
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
+
+
+def _digest_of_transform(folder: Location) -> str:
+    """Of the graph's ops, numbers and vocabularies. Its names and paths differ from run to run."""
+    import tensorflow as tf
+    from tensorflow.core.protobuf import saved_model_pb2
+
+    try:
+        graph = (
+            saved_model_pb2.SavedModel.FromString((folder / "transform_fn/saved_model.pb").read())
+            .meta_graphs[0]
+            .graph_def
+        )
+    except FileNotFoundError:
+        return "absent"
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+    numbers = [tensor.SerializeToString() for tensor in constants if tensor.dtype != tf.string.as_datatype_enum]
+    digest = hashlib.sha256(b"".join(sorted([*numbers, *(node.op.encode() for node in nodes)])))
+    return f"graph {digest.hexdigest()[:16]}, assets {_digest_of_text(folder / 'transform_fn/assets')}"
+
+
+def _head(file: Location) -> bytes:
+    with file.open() as stream:
+        return stream.read(inputs.SAMPLED_BYTES)
 
 
 def _digest_of_records(files: list[Location]) -> str:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
+import os
 import re
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,11 +22,10 @@ from tfx_flock.jobs.watch import watch
 from tfx_flock.processes.children import sigterm_raises
 from tfx_flock.settings.backend import BackendSettings, Local
 from tfx_flock.steps import imports, logs, user_code
-from tfx_flock.steps.run import Invocation, Run, is_aborted
+from tfx_flock.steps.run import STATE_FOLDER, Invocation, Run, is_aborted
 from tfx_flock.storage import Location
 
 Artifacts = dict[str, list[Any]]
-STATE_FOLDER = ".flock"
 
 
 @dataclass(frozen=True)
@@ -114,16 +116,17 @@ class Launch:
         backend = backends.connect(self.settings)
         with sigterm_raises():
             run, name = self._reattach(backend) or (Run.new(self.state, self.step.execution), None)
-            outcome = "cancelled"
+            ending: dict[str, str] = {"outcome": "cancelled"}
             try:
                 name = self._submit(backend, run, is_new=name is None)
                 self._follow(backend, run, name, show_progress)
-                outcome = "succeeded"
-            except Exception:
-                outcome = "cancelled" if "cancelled" in run.signals() else "failed"
+                ending = {"outcome": "succeeded"}
+            except Exception as error:
+                if "cancelled" not in run.signals():
+                    ending = {"outcome": "failed", "error": str(error)}
                 raise
             finally:
-                self._close(backend, run, name, outcome)
+                self._close(backend, run, name, ending)
         return run, name
 
     def _reattach(self, backend: Backend) -> tuple[Run, str] | None:
@@ -136,7 +139,7 @@ class Launch:
                 if not state.is_final or (state is State.SUCCEEDED and self.has_outputs()):
                     run.note("reattached", {"job": name})
                     return run, name
-            self._close(backend, run, name, "abandoned")
+            self._close(backend, run, name, {"outcome": "abandoned"})
         return None
 
     def _submit(self, backend: Backend, run: Run, is_new: bool) -> str:
@@ -154,7 +157,10 @@ class Launch:
             inputs, outputs = map(artifact_utils.jsonify_artifact_dict, (step.inputs, step.outputs))
             is_remote = not isinstance(self.settings, Local)
             run.write_invocation(Invocation(step.kind, step.title, inputs, outputs, properties, self.plan, is_remote))
-            run.note("job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings)})
+            owner = {"host": socket.gethostname(), "pid": os.getpid()}
+            run.note(
+                "job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings), **owner}
+            )
         name = backend.submit(job)
         step.say(f"{'submitted' if is_new else 'reattached to'} job {name}; logs in {run.logs}")
         return name
@@ -176,10 +182,14 @@ class Launch:
                 aborted_at = aborted_at or time.monotonic()
                 if "cancelled" in signals or time.monotonic() - aborted_at > patience:
                     raise self._failure(run, name, None)
-            show_progress(run)
+            relay()
+
+        def relay() -> None:
+            with contextlib.suppress(OSError, ValueError):  # A line of progress is not worth the job.
+                show_progress(run)
 
         status = watch(backend, name, self.settings.timeout, self.step.say, on_tick)
-        show_progress(run)
+        relay()
         self.step.say(f"job {status.state.value}")
         # Once the outputs are written, a replica that is lost on its way out changes nothing.
         if "finished" not in run.signals():
@@ -203,16 +213,20 @@ class Launch:
             lines.append(f"The job {name} {str(status).splitlines()[0] if failure else status}")
         return JobError("\n".join([*lines, f"Logs: {run.logs}"]))
 
-    def _close(self, backend: Backend, run: Run, name: str | None, outcome: str) -> None:
+    def _close(self, backend: Backend, run: Run, name: str | None, ending: dict[str, str]) -> None:
+        if not name and not run.read_note("job"):
+            return
+        if ending["outcome"] != "succeeded":
+            # First, as this process may have only seconds left. It also stops a job that no listing shows yet.
+            with contextlib.suppress(OSError):
+                run.signal("stopped")
         try:
             # An interrupted `submit` may have made a job without returning its name.
-            if name := name or (run.read_note("job") and backend.find(run.key)) or None:
+            if name := name or backend.find(run.key):
                 backend.cancel(name)
         except Exception as error:
             self.step.say(f"WARNING: could not cancel the job {name or run.key}, which may still run: {error}")
-            run.signal("cancelled")  # Replicas that can read this will stop by themselves.
-        if run.read_note("job"):
-            run.note("closed", {"outcome": outcome, "job": name})
+        run.note("closed", {**ending, "job": name})
 
 
 def _uris(artifacts: Artifacts) -> Iterator[str]:

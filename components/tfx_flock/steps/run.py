@@ -13,6 +13,7 @@ from tfx_flock.errors import FlockError
 from tfx_flock.storage import Location
 
 VERSION = 1
+STATE_FOLDER = ".flock"
 _MAX_FAILURE_CHARACTERS = 50_000
 
 
@@ -112,4 +113,4 @@ class Run:
 
 
 def is_aborted(signals: set[str]) -> bool:
-    return "cancelled" in signals or any(name.startswith("failed.") for name in signals)
+    return bool({"cancelled", "stopped"} & signals) or any(name.startswith("failed.") for name in signals)

@@ -35,9 +35,11 @@ def train(task: Task) -> Ending:
         is_chief=is_chief,
         every=replicas.checkpoint_every,
         has_evaluator=replicas.evaluator,
-        private_folder=fn_args.model_run_dir,
+        is_private=lambda folder: _is_private(task, folder, fn_args.model_run_dir),
     )
-    store.on_epoch = _progress_writer(task) if is_chief else lambda epoch: None
+    progress = _Progress(task)
+    if is_chief:
+        store.on_epoch = progress.update
     # What user code writes to Vertex's directory then joins the one set of logs, which is copied there.
     vertex_logs = os.environ.get(_TENSORBOARD_VARIABLE)
     if vertex_logs:
@@ -53,6 +55,7 @@ def train(task: Task) -> Ending:
         gc.collect()  # Summary writers flush when they are collected.
         exit_handlers.run()
     if is_chief:
+        progress.flush()
         if not Location.of(fn_args.serving_model_dir).names() and not os.path.isfile(fn_args.serving_model_dir):
             raise JobError("run_fn returned without a model. It must save one to fn_args.serving_model_dir.")
         if replicas.workers > 1 and not replicas.parameter_servers and not collectives.are_configured():
@@ -140,13 +143,24 @@ def _fn_args(task: Task, is_chief: bool) -> Any:
     return trainer_args.fn_args(inputs, outputs, task.invocation.properties)
 
 
-def _progress_writer(task: Task) -> Any:
-    last = 0.0
+def _is_private(task: Task, folder: str, model_run: str) -> bool:
+    is_scratch = task.has_peers and folder.startswith(model_run)
+    return is_scratch or (task.invocation.is_remote and Location.of(folder).is_local)
 
-    def write(epoch: fits.Epoch) -> None:
-        nonlocal last
-        if epoch.is_last or time.monotonic() - last >= 2:  # Buckets allow one write a second to an object.
-            last = time.monotonic()
-            task.run.note("progress", vars(epoch))
 
-    return write
+class _Progress:
+    """Tells the executor of the latest epoch, seldom enough for a bucket's one write a second to an object."""
+
+    def __init__(self, task: Task) -> None:
+        self._run, self._written_at = task.run, 0.0
+        self._unwritten: fits.Epoch | None = None
+
+    def update(self, epoch: fits.Epoch) -> None:
+        self._unwritten = epoch
+        if time.monotonic() - self._written_at >= 2:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._unwritten:
+            self._run.note("progress", vars(self._unwritten))
+            self._unwritten, self._written_at = None, time.monotonic()

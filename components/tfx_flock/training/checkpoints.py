@@ -17,6 +17,8 @@ from tfx_flock.storage import Location
 if TYPE_CHECKING:
     from tfx_flock.training import fits
 
+MAX_FITS = 100
+"""Each `fit` keeps a checkpoint, so a loop of thousands of them would fill the bucket."""
 _LOOP = "loop"
 _WEIGHTS = "model.weights.h5"
 
@@ -25,7 +27,7 @@ class Store:
     """Checkpoints are `SERIES-STEP.zip`. Each `fit` of a run_fn is a series, and so is a custom loop.
 
     Args:
-        private_folder: a folder that differs between workers, so that no shared backup can be in it.
+        is_private: whether a folder differs between workers, or is lost with a machine.
     """
 
     current: ClassVar[Store | None] = None
@@ -38,11 +40,11 @@ class Store:
         is_chief: bool,
         every: int,
         has_evaluator: bool,
-        private_folder: str,
+        is_private: Callable[[str], bool],
     ) -> None:
         self._run, self._scratch, self._place = run, scratch, run / "checkpoints"
         self._is_chief, self._every, self._has_evaluator = is_chief, every, has_evaluator
-        self._private_folder = private_folder
+        self._is_private = is_private
         self._fits = 0
         # Listed before training starts, so that every worker chooses the same ones.
         self._latest = {name.partition("-")[0]: name for name in self._place.names()}
@@ -63,14 +65,22 @@ class Store:
         self._fits += 1
 
         def after_epoch(epoch: fits.Epoch) -> None:
-            if self._every and (epoch.is_last or epoch.done % self._every == 0) and resumable.save():
+            if (
+                self._every
+                and self._fits <= MAX_FITS
+                and (epoch.is_last or epoch.done % self._every == 0)
+                and resumable.save()
+            ):
                 self._publish(series, epoch.done)
             self.on_epoch(epoch)
 
         resumable = fits.Resumable(fit, self._scratch / series / "model", after_epoch)
         if not self._keeps_own_backup(fit) and self._download(series) is not None:
             resumable.restore()
-        return resumable.run()
+        try:
+            return resumable.run()
+        finally:
+            shutil.rmtree(self._scratch / series, ignore_errors=True)
 
     def save_loop(self, model: Any, step: int) -> None:
         (self._scratch / _LOOP).mkdir(exist_ok=True)
@@ -86,8 +96,9 @@ class Store:
     def _keeps_own_backup(self, fit: fits.Fit) -> bool:
         """Leaves resuming to the user's BackupAndRestore, unless workers would disagree about its state."""
         for backup in [c for c in fit.callbacks if type(c).__name__ == "BackupAndRestore"]:
-            is_unsafe = str(backup.backup_dir).startswith(self._private_folder) or fit.library.__name__ == "keras"
-            if not (is_unsafe and self._every and cluster.current().size > 1):
+            # Keras 3's has every worker write the same files.
+            is_racy = fit.library.__name__ == "keras" and cluster.current().size > 1
+            if not (self._every and (is_racy or self._is_private(str(backup.backup_dir)))):
                 return True
             logging.getLogger(__name__).warning("BackupAndRestore is replaced by the job's own checkpoints.")
             fit.callbacks.remove(backup)

@@ -22,7 +22,8 @@ _SUFFIXES = {GZIP: (".gz",), ZLIB: (".zlib", ".zz", ".deflate")}
 class Checked:
     findings: dict[Location, Finding]
     problems: list[str]
-    files: int
+    misnamed: list[str]
+    """Intact GZIP without `.gz`. TFX's own reader fails on it, and a reader that names the compression does not."""
 
 
 def spread(items: Sequence[_T], count: int = SAMPLED_FILES) -> list[_T]:
@@ -39,6 +40,12 @@ def check(files: Sequence[Location], *, full: bool = False) -> Checked:
         found = pool.map(lambda file: records.inspect(file, None if full else SAMPLED_BYTES), chosen)
         findings = dict(zip(chosen, found, strict=True))
     problems = [f"{file} {problem}" for file, finding in findings.items() if (problem := _problem(file, finding))]
+    misnamed = [
+        f"{file} is GZIP, but its name makes TFX read it as uncompressed. Add .gz to its name."
+        for file, finding in findings.items()
+        if finding.compression == GZIP
+        and not (finding.is_empty or file.name.endswith(".gz") or _problem(file, finding))
+    ]
     examples = {finding.compression: file for file, finding in findings.items() if not finding.is_empty}
     if not problems and len(examples) > 1:
         mixed = " and ".join(f"{file} is {compression}" for compression, file in examples.items())
@@ -46,7 +53,7 @@ def check(files: Sequence[Location], *, full: bool = False) -> Checked:
     if chosen and not examples and len(findings) == len(files):
         others = ", and so is every file beside it" if len(chosen) > 1 else ""
         problems.append(f"{chosen[0]} is empty{others}. Check the query, pattern or split ratio that made it.")
-    return Checked(findings, problems, len(files))
+    return Checked(findings, problems, misnamed)
 
 
 def _problem(file: Location, finding: Finding) -> str | None:
@@ -65,11 +72,9 @@ def _problem(file: Location, finding: Finding) -> str | None:
     if finding.damage:
         return f"({finding.compression}) is {finding.damage}. Write or copy it again."
     named = next((kind for kind, suffixes in _SUFFIXES.items() if file.name.endswith(suffixes)), UNCOMPRESSED)
-    if named == finding.compression:
+    if finding.compression in (named, GZIP):
         return None
-    fixes = {
-        GZIP: "Add .gz to its name.",
-        UNCOMPRESSED: "Compress it with gzip, or drop the suffix from its name.",
-        ZLIB: "Write it again as GZIP, or name it .zlib and read it with compression_type='ZLIB'.",
-    }
-    return f"is {finding.compression}, but its name makes TFX read it as {named}. {fixes[finding.compression]}"
+    fix = "Compress it with gzip, or drop the suffix from its name."
+    if finding.compression == ZLIB:
+        fix = "Write it again as GZIP, or name it .zlib and read it with compression_type='ZLIB'."
+    return f"is {finding.compression}, but its name makes TFX read it as {named}. {fix}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from pathlib import Path
 
 import keras_tuner
@@ -11,6 +12,7 @@ from tfx_flock.errors import ConfigError, JobError
 from tfx_flock.oracles.bridge import Bridge, describe_objective
 from tfx_flock.search.chief import Rules
 from tfx_flock.search.interfaces import Pruner
+from tfx_flock.search.journal import Deposed
 from tfx_flock.search.server import Server
 from tfx_flock.search.session import Session
 from tfx_flock.settings.work import Search
@@ -20,14 +22,24 @@ from tfx_flock.tuner import outputs, user_tuner
 
 
 def lead(task: Task) -> Ending:
+    try:
+        return _lead(task)
+    except Deposed as error:
+        if error.successor != task.run.name:
+            raise
+        return Ending.RETIRED  # This replica was given up for lost, and its replacement has the job now.
+
+
+def _lead(task: Task) -> Ending:
     plan = task.invocation.plan
     search = Search.from_json(plan["search"])
     user = user_tuner.build(task)
     # The oracle's matrices are small, and the cores belong to the workers.
     threadpoolctl.threadpool_limits(1)
-    about = {"run": task.run.name, "data": plan["data"], "workers": plan["parallel_trials"]}
+    config = hashlib.sha256(str(task.invocation.properties.get("custom_config")).encode()).hexdigest()[:16]
+    about = {"run": task.run.name, "data": plan["data"], "config": config, "workers": plan["parallel_trials"]}
     bridge, session = open_search(user, search, task.run.state, about, plan["warm_points"])
-    for warning in session.warnings:
+    for warning in session.chief.ledger.opened.get("warnings", ()):
         print(f"WARNING: {warning}")
     artifacts = task.artifacts()[1]
     best, results = (Location.of(artifacts[key][0].uri) for key in ("best_hyperparameters", "tuner_results"))

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from tfx_flock.report import states
+from tfx_flock.report.live import LiveView
+from tfx_flock.search.ledger import Ledger, TrialStatus
 from tfx_flock.steps import component, examples, launch, user_code
 from tfx_flock.storage import Location
 from tfx_flock.tuner import layout, outputs
+
+_UNSETTLED = (TrialStatus.WAITING, TrialStatus.RUNNING)
 
 
 class TunerExecutor(component.Executor):
@@ -38,4 +43,44 @@ class TunerExecutor(component.Executor):
             plan,
             lambda: outputs.exist(best, results),
         )
-        job.run(lambda run: None)
+        if search.directory:
+            states.point(step.default_state("best_hyperparameters"), state)
+        with LiveView(state, step.node) as view:
+            _, name = job.run(view.show)
+        # The workers are gone by now, so none of this is billed.
+        _describe(step, view, state, name)
+
+
+def _describe(step: launch.Step, view: LiveView, state: Location, job_name: str) -> None:
+    """Adds the extras to the outputs. The results are safe already, so no extra may fail the step."""
+    results = step.output("tuner_results")
+
+    def draw(ledger: Ledger) -> None:
+        from tfx_flock.report import page
+
+        (results / "report.html").write(page.render(ledger, step.title).encode())
+        step.say(f"report: {results / 'report.html'}")
+
+    def log_hparams(ledger: Ledger) -> None:
+        from tfx_flock.report import hparams
+
+        hparams.write(ledger, results / "tensorboard")
+
+    def record(ledger: Ledger) -> None:
+        counts = {f"trials_{status.value}": ledger.counts[status] for status in TrialStatus if status not in _UNSETTLED}
+        properties = {
+            "best_score": float(outputs.read_rows(results)[0]["score"]),
+            "objective": ledger.objective["name"],
+            "trials": len(ledger.trials),
+            "worker_hours": ledger.worker_hours(),
+            "end_reason": (ledger.ended or {})["reason"],
+            "job_name": job_name,
+        }
+        component.record(step.outputs, {**properties, **counts})
+        states.point(results, state)
+
+    for what, add in (("properties", record), ("report", draw), ("TensorBoard logs", log_hparams)):
+        try:
+            add(view.ledger())
+        except Exception as error:
+            step.say(f"WARNING: the search succeeded, but its {what} could not be written: {error!r}")

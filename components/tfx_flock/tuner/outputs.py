@@ -31,8 +31,7 @@ def exist(best: Location, results: Location) -> bool:
     return best.names() == [BEST] and RESULTS in results.names()
 
 
-def read_points(results: Location) -> list[Values]:
-    """The points of an earlier search, ours or the stock Tuner's, best first."""
+def read_rows(results: Location) -> list[dict[str, Any]]:
     file = results / RESULTS
     try:
         rows = json.loads(file.read())
@@ -40,11 +39,16 @@ def read_points(results: Location) -> list[Values]:
         raise DataError(f"warm_start: cannot read {file} ({error!r}). Give a Tuner's `tuner_results`.") from None
     if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
         raise DataError(f"warm_start: {file} is not a list of trials. Give a Tuner's `tuner_results`.")
+    return rows
+
+
+def read_points(results: Location) -> list[Values]:
+    """The points of an earlier search, ours or the stock Tuner's, best first."""
     return [
         {
             name: value
             for name, value in row.items()
             if name not in ("trial_id", "score") and not name.startswith("tuner/")
         }
-        for row in rows[:MAX_WARM_POINTS]
+        for row in read_rows(results)[:MAX_WARM_POINTS]
     ]

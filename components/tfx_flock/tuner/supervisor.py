@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import ipaddress
 import secrets
+import signal
 import time
 from dataclasses import dataclass, field
 
@@ -109,6 +110,8 @@ class _Supervisor:
         if not machine.is_finished and ended.code != Ending.PEER_LOST:
             self._count_false_start(ended)
         if ended.name == "chief":
+            if ended.code == Ending.RETIRED:
+                raise SystemExit(128 + signal.SIGTERM)  # Neither success nor failure: either would end the job.
             self._chief_restarts += 1
             if self._chief_restarts > _MAX_CHIEF_RESTARTS:
                 raise JobError(f"The chief has died {self._chief_restarts} times. The last time, it {ended}.")

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import keras_tuner
+
 from tfx_flock.compat import tuner as compat
 from tfx_flock.oracles.bridge import describe_objective
 from tfx_flock.oracles.proxy import OracleProxy
@@ -26,6 +28,9 @@ class Trials:
         self._keeps_files, self._save_every = keeps_files, save_every
         self._objective = proxy.objective
         self.begin()
+
+    def __deepcopy__(self, _memo: object) -> Trials:
+        return self
 
     def begin(self) -> None:
         self._fits = self._epochs_before = 0
@@ -55,6 +60,11 @@ class Trials:
     def fit(self, fit: fits.Fit) -> Any:
         if self._proxy.trial is None:
             return fit.run()
+        if self._group.strategy and not isinstance(fit.model.distribute_strategy, type(self._group.strategy)):
+            raise keras_tuner.errors.FatalValueError(
+                "With Search(workers_per_trial=...), this model would be trained once on each worker. "
+                "Build it in the hypermodel, or inside `with self.distribution_strategy.scope():`."
+            )
         self._proxy.declare()
         if not self._keeps_files:
             # Nothing will read these weights, and writing them can cost more than a short epoch.

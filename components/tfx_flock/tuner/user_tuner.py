@@ -10,6 +10,7 @@ from typing import Any
 import keras_tuner
 from tfx.components.trainer import fn_args_utils
 
+from tfx_flock.compat import hyperparameters
 from tfx_flock.compat import tuner as compat
 from tfx_flock.errors import ConfigError
 from tfx_flock.oracles import bridge
@@ -64,7 +65,7 @@ def build(task: Task) -> UserTuner:
     os.makedirs(working_dir)
     properties = task.invocation.properties
     fn_args = fn_args_utils.get_common_fn_args(task.artifacts()[0], properties, working_dir)
-    with compat.confined_to(working_dir):
+    with compat.confined_to(working_dir), hyperparameters.repeatable_discovery():
         return checked(user_code.function(properties, "tuner_fn")(fn_args))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -44,18 +45,21 @@ def work(task: Task) -> Ending:
     user = user_tuner.build(task)
     if group.strategy is not None:
         user.tuner.distribution_strategy = group.strategy
+        if hypermodel := user.tuner.hypermodel:  # A subclass's `run_trial` often builds the model itself.
+            hypermodel.build = functools.partial(_in_scope, group.strategy, hypermodel.build)
     # The chief should know why the last worker here died before it hears of a replacement.
     if task.details["dead"]:
         client.call("heartbeat", {"alive": [], "dead": task.details["dead"]})
     Path(task.scratch, "ready").touch()
+    ending = Ending.DONE
     try:
         run_trials(user, group, worker, task.run.state, search)
     except Retire:
-        return Ending.RETIRED
+        ending = Ending.RETIRED
     if group.is_leader:
         with contextlib.suppress(ChiefUnreachable):
             client.call("leave", {"worker": worker}, patience=1)
-    return Ending.DONE
+    return ending
 
 
 def run_trials(user: user_tuner.UserTuner, group: Group, worker: str, state: Location, search: Search) -> None:
@@ -64,15 +68,22 @@ def run_trials(user: user_tuner.UserTuner, group: Group, worker: str, state: Loc
     proxy = OracleProxy(tuner.oracle, group, worker)
     files = TrialFiles(tuner, proxy, checkpoints_of(state))
     trials = Trials(proxy, files, group, keeps_files, search.checkpoint_interval)
-    has_grown = _memory_watch()
+    memory = _Memory()
 
-    def after_trial(_request: dict[str, Any]) -> None:
+    def finish(request: dict[str, Any]) -> None:
+        trials.finish(request)
+        memory.measure()
+
+    def between_trials() -> None:
         files.clear()
-        if group.is_leader and has_grown():
+        if group.is_leader and memory.has_grown:
             print("This worker's memory has grown, so a fresh one takes its place.")
             raise Retire
 
-    proxy.on_start, proxy.on_finish, proxy.on_finished = trials.begin, trials.finish, after_trial
+    hooks = ("on_trial_end", "pre_create_trial", "save", "search")
+    if group.strategy is None and all(getattr(type(tuner), name) is getattr(compat.BaseTuner, name) for name in hooks):
+        proxy.asks_ahead = lambda: not memory.has_grown
+    proxy.on_start, proxy.on_finish, proxy.between_trials = trials.begin, finish, between_trials
     tuner.oracle, tuner.tuner_id = proxy, worker.partition("/")[0]
     tuner.run_trial = functools.partial(trials.run, tuner.run_trial)
     if type(tuner).save is compat.BaseTuner.save:
@@ -86,13 +97,19 @@ def run_trials(user: user_tuner.UserTuner, group: Group, worker: str, state: Loc
         progress.listener = None
 
 
-def _memory_watch() -> Callable[[], bool]:
-    process, baseline = psutil.Process(), 0
+def _in_scope(strategy: Any, build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with strategy.scope():
+        return build(*args, **kwargs)
 
-    def has_grown() -> bool:
-        nonlocal baseline
-        held = process.memory_info().rss
-        baseline = baseline or held
-        return held > MEMORY_GROWTH * baseline
 
-    return has_grown
+class _Memory:
+    def __init__(self) -> None:
+        self._process, self._baseline, self._next_look = psutil.Process(), 0, 0.0
+        self.has_grown = False
+
+    def measure(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 0.05
+            held = self._process.memory_info().rss
+            self._baseline = self._baseline or held
+            self.has_grown = held > MEMORY_GROWTH * self._baseline

@@ -1,0 +1,125 @@
+"""`tfx-flock status`, `logs`, `report` and `cancel`."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from tfx_flock.errors import ConfigError, DataError
+
+if TYPE_CHECKING:
+    from tfx_flock.steps.run import Run
+
+_EXECUTOR_SECONDS = 15
+
+
+def register(add: Callable[..., ArgumentParser]) -> None:
+    status = add("status", help="show where each step stands")
+    logs = add("logs", help="print the logs of the latest step")
+    report = add("report", help="draw report.html for the latest search, whether or not it has ended")
+    cancel = add("cancel", help="stop every step that is running")
+    for parser, run in ((status, _status), (logs, _logs), (report, _report), (cancel, _cancel)):
+        parser.add_argument("path", help="a state directory or a pipeline root")
+        parser.add_argument("--json", action="store_true", help="print JSON")
+        parser.set_defaults(run=run)
+    logs.add_argument("names", nargs="*", metavar="NAME", help="only these processes, such as chief or worker-0")
+    logs.add_argument("--tail", type=int, metavar="LINES", help="only the end of each log")
+    report.add_argument("--output", "-o", default="report.html", help="the file to write (default: report.html)")
+
+
+def _print(arguments: Namespace, value: object, text: str) -> int:
+    from tfx_flock.report.summary import strict_json
+
+    # Logs and names come from user code, and must not drive the terminal.
+    text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+    print(json.dumps(strict_json(value), indent=2) if arguments.json else text)
+    return 0
+
+
+def _status(arguments: Namespace) -> int:
+    from tfx_flock.report import states, status
+
+    steps = [status.describe(state) for state in states.find(arguments.path)]
+    return _print(arguments, steps, "\n\n".join(map(_paragraph, steps)))
+
+
+def _paragraph(step: dict[str, Any]) -> str:
+    from tfx_flock.report import summary
+
+    lines = [f"{step['title']}: {step['state']}" + (f" ({step['backend']})" if step["backend"] else "")]
+    if search := step["search"]:
+        lines.append(summary.one_line(search))
+        if best := search["best"]:
+            lines.append(f"best trial {best['trial_id']}: {json.dumps(best['values'], ensure_ascii=False)}")
+    if training := step["training"]:
+        values = " ".join(f"{name}={value:.4g}" for name, value in training["metrics"].items())
+        lines.append(f"epoch {training['epoch']}/{training['epochs']} {values}")
+    return "\n  ".join([*lines, *(step["error"] or "").splitlines(), step["directory"]])
+
+
+def _logs(arguments: Namespace) -> int:
+    from tfx_flock.report import states
+    from tfx_flock.steps.run import Run
+
+    if arguments.tail is not None and arguments.tail < 1:
+        raise ConfigError(f"--tail {arguments.tail}: it must be 1 or more.")
+    runs = Run.all_in(states.find(arguments.path)[-1])
+    known = [name.removesuffix(".log") for run in runs[-1:] for name in run.logs.names()]
+    if not known or not set(arguments.names) <= set(known):
+        wanted = ", ".join(name for name in arguments.names if name not in known) or "any process"
+        raise DataError(f"There is no log for {wanted}. There are logs for: {', '.join(known) or 'none yet'}.")
+    texts = {}
+    for name in arguments.names or known:
+        lines = (runs[-1].logs / f"{name}.log").read().decode(errors="replace").splitlines()
+        texts[name] = "\n".join(lines[-(arguments.tail or 0) :])
+    return _print(arguments, texts, "\n\n".join(f"==> {name} <==\n{text}" for name, text in texts.items()))
+
+
+def _report(arguments: Namespace) -> int:
+    from tfx_flock.report import page, states, status
+    from tfx_flock.storage import Location
+
+    state, ledger = states.latest_search(arguments.path)
+    step, output = status.describe(state), Location.of(arguments.output)
+    if output.is_directory():
+        output /= "report.html"
+    stopped = f"The step was {step['state']}." if step["state"] in ("cancelled", "abandoned") else None
+    output.write(page.render(ledger, step["title"], step["error"] or stopped).encode())
+    return _print(arguments, {"report": output.uri}, output.uri)
+
+
+def _cancel(arguments: Namespace) -> int:
+    from tfx_flock.report import states, status
+    from tfx_flock.steps.run import Run
+
+    runs = [
+        run for state in states.find(arguments.path) for run in Run.all_in(state) if status.state_of(run) == "running"
+    ]
+    for run in runs:
+        run.signal("cancelled")
+    deadline = time.monotonic() + _EXECUTOR_SECONDS
+    for run in runs:
+        while not run.read_note("closed") and time.monotonic() < deadline:
+            time.sleep(run.place.poll_seconds)
+        if not run.read_note("closed"):
+            _cancel_without_executor(run)
+    cancelled = [run.state.uri for run in runs]
+    return _print(
+        arguments, {"cancelled": cancelled}, "\n".join(f"Cancelled {uri}" for uri in cancelled) or "Nothing is running."
+    )
+
+
+def _cancel_without_executor(run: Run) -> None:
+    """Running replicas see the signal by themselves, but a job that is still queued does not."""
+    from tfx_flock.jobs import backends
+
+    job = run.read_note("job")
+    backend = backends.connect(backends.parse(json.dumps(job["backend"]))) if job else None
+    name = backend and backend.find(run.key)
+    if backend and name:
+        backend.cancel(name)
+    run.note("closed", {"outcome": "cancelled", "job": name})

@@ -1,0 +1,86 @@
+"""Each hyperparameter as a numeric axis, and how much each one matters."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tfx_flock.report.table import cell, parameter_names
+from tfx_flock.search.ledger import Ledger, Trial
+
+MIN_TRIALS_FOR_IMPORTANCE = 5
+_MAX_TRIALS_FOR_IMPORTANCE = 1000
+INACTIVE = "(inactive)"
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    positions: list[float | None]
+    """One for each trial: the value, its logarithm, or its place in `labels`. None where it is inactive."""
+    labels: list[str] | None = None
+    is_log: bool = False
+
+
+def axes(ledger: Ledger, trials: Sequence[Trial]) -> list[Axis]:
+    """Leaves out what never varies, and Hyperband's bookkeeping."""
+    logarithmic = {entry["config"]["name"] for entry in ledger.space if entry["config"].get("sampling") == "log"}
+    found = []
+    for name in parameter_names(ledger):
+        values: list[Any] = [cell(trial, name) for trial in trials]
+        given = {value for value in values if value is not None}
+        if name.startswith("tuner/") or len(set(values)) < 2:
+            continue
+        if are_numbers(given):
+            is_log = name in logarithmic and min(given) > 0
+            scale = math.log10 if is_log else float
+            found.append(Axis(name, [None if value is None else scale(value) for value in values], None, is_log))
+        else:
+            places = {label: place for place, label in enumerate(sorted(set(map(str, given))))}
+            found.append(Axis(name, [None if value is None else places[str(value)] for value in values], list(places)))
+    return found
+
+
+def are_numbers(values: set[Any]) -> bool:
+    return all(type(value) in (int, float) and math.isfinite(value) for value in values)
+
+
+def importances(ledger: Ledger) -> dict[str, float]:
+    """Optuna's PED-ANOVA over the completed trials, largest first. Empty if there are too few to tell."""
+    ranked = ledger.ranked()
+    trials = ranked[:: math.ceil(len(ranked) / _MAX_TRIALS_FOR_IMPORTANCE) or 1]
+    varied = axes(ledger, trials)
+    if len(trials) < MIN_TRIALS_FOR_IMPORTANCE or not varied or ranked[0].score == ranked[-1].score:
+        return {}
+    import optuna
+
+    distributions: dict[str, optuna.distributions.BaseDistribution] = {}
+    columns = {}
+    for axis in varied:
+        given = [position for position in axis.positions if position is not None]
+        # Being inactive is one more value, just below the rest.
+        gap = min(given) - ((max(given) - min(given)) / 10 or 1)
+        column = columns[axis.name] = [gap if position is None else position for position in axis.positions]
+        distributions[axis.name] = (
+            optuna.distributions.CategoricalDistribution(sorted(set(column)))
+            if axis.labels
+            else optuna.distributions.FloatDistribution(min(column), max(column))
+        )
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            study = optuna.create_study(direction="maximize" if ledger.objective["direction"] == "max" else "minimize")
+            for index, trial in enumerate(trials):
+                params = {name: column[index] for name, column in columns.items()}
+                study.add_trial(
+                    optuna.trial.create_trial(params=params, distributions=distributions, value=trial.score)
+                )
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator()
+            return dict(optuna.importance.get_param_importances(study, evaluator=evaluator))
+    finally:
+        optuna.logging.set_verbosity(verbosity)

@@ -1,0 +1,81 @@
+"""TensorBoard HParams logs for a whole search.
+
+Without one schema for all trials, TensorBoard shows only the columns of the trials that it read first.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from tensorboard.compat.proto import event_pb2, summary_pb2
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
+from tensorboard.summary.writer import record_writer
+
+from tfx_flock.report import axes, table
+from tfx_flock.search.ledger import Ledger, Trial, TrialStatus
+from tfx_flock.storage import Location
+
+MAX_TRIALS = 10_000
+_FILE = "events.out.tfevents.0.tfx-flock"
+
+
+def write(ledger: Ledger, folder: Location) -> None:
+    others = (t for t in ledger.trials.values() if t.is_settled and t.status is not TrialStatus.COMPLETED)
+    trials = [*ledger.ranked(), *others][:MAX_TRIALS]
+    kinds: dict[str, Callable[[Any], Any]] = {}
+    columns = []
+    for name in table.parameter_names(ledger):
+        values: set[Any] = {table.cell(trial, name) for trial in trials} - {None}
+        if values and axes.are_numbers(values):
+            kinds[name], domain = float, summary_v2.RealInterval(float(min(values)), float(max(values)))
+        else:
+            kinds[name] = bool if values and all(isinstance(value, bool) for value in values) else str
+            domain = summary_v2.Discrete(set(map(kinds[name], values)), kinds[name])
+        columns.append(summary_v2.HParam(name, domain))
+    objective = ledger.objective["name"]
+    metrics = [summary_v2.Metric(name) for name in dict.fromkeys([objective, *ledger.objective["parts"]])]
+    schema = summary_v2.hparams_config_pb(columns, metrics, ledger.first_time)
+    _write(folder, [(0, schema)], ledger.first_time)
+
+    def write_trial(trial: Trial) -> None:
+        values = {name: kinds[name](value) for name, value in trial.values.items() if value is not None}
+        attempt = trial.attempts[-1]
+        summaries = [(0, summary_v2.hparams_pb(values, trial.id, attempt.started))]
+        summaries += [(step, _scalars({f"{objective} by epoch": value})) for step, value in sorted(trial.curve.items())]
+        # The table shows a metric's last value, and a pruned trial has no score to compare.
+        if trial.status is TrialStatus.COMPLETED:
+            summaries.append((0, _scalars({**trial.objectives, objective: trial.score or 0.0})))
+        _write(folder / f"trial_{trial.id}", [*summaries, (0, _session_end(trial))], attempt.ended or attempt.started)
+
+    with ThreadPoolExecutor(1 if folder.is_local else 32) as pool:
+        list(pool.map(write_trial, trials))
+
+
+def _scalars(values: dict[str, float]) -> Any:
+    return summary_pb2.Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items()])
+
+
+def _session_end(trial: Trial) -> Any:
+    is_good = trial.status in (TrialStatus.COMPLETED, TrialStatus.PRUNED)
+    end = {
+        "status": api_pb2.STATUS_SUCCESS if is_good else api_pb2.STATUS_FAILURE,
+        "end_time_secs": trial.attempts[-1].ended,
+    }
+    about = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_end_info=end))
+    summary = summary_pb2.Summary(value=[{"tag": metadata.SESSION_END_INFO_TAG, "tensor": metadata.NULL_TENSOR}])
+    summary.value[0].metadata.MergeFromString(about.SerializeToString())
+    return summary
+
+
+def _write(folder: Location, summaries: list[tuple[int, Any]], time: float) -> None:
+    buffer = io.BytesIO()
+    writer = record_writer.RecordWriter(buffer)
+    writer.write(event_pb2.Event(wall_time=time, file_version="brain.Event:2").SerializeToString())
+    for step, summary in summaries:
+        event = event_pb2.Event(wall_time=time, step=step)
+        event.summary.MergeFromString(summary.SerializeToString())
+        writer.write(event.SerializeToString())
+    (folder / _FILE).write(buffer.getvalue())

@@ -1,0 +1,88 @@
+"""Shows a running search in the step's output: one live line on a terminal, and plain lines elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from tfx_flock.errors import FlockError
+from tfx_flock.report import summary
+from tfx_flock.search import journal
+from tfx_flock.search.ledger import Ledger
+from tfx_flock.steps.run import Run
+from tfx_flock.storage import Location
+
+_PLAIN_SECONDS = 15.0
+
+
+class LiveView:
+    def __init__(self, state: Location, label: str, console: Console | None = None) -> None:
+        self._reader = journal.Reader(journal.journal_of(state))
+        self._label = label
+        self._console = console or Console(stderr=True)
+        self._ledger, self._applied, self._writer = Ledger(), 0, ""
+        self._bar: Progress | None = None
+        self._last_line, self._next_read = "", 0.0
+        self._run: Run | None = None
+
+    def __enter__(self) -> LiveView:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if self._run:
+                self._next_read = 0.0
+                self.show(self._run)
+        finally:
+            if self._bar:
+                self._bar.stop()
+
+    def ledger(self) -> Ledger:
+        """The search as it stands now. Only what is new is read."""
+        contents = self._reader.read()
+        if contents.tip and contents.tip[0] != self._writer:
+            # A new chief may have left out what the old one never acknowledged.
+            self._ledger, self._applied, self._writer = Ledger(), 0, contents.tip[0]
+        for event in contents.events[self._applied :]:
+            self._ledger.apply(event)
+            for warning in event.get("warnings", ()) if self._run and event.get("run") == self._run.name else ():
+                self._say(f"WARNING: {warning}")
+        self._applied = max(self._applied, len(contents.events))
+        return self._ledger
+
+    def show(self, run: Run) -> None:
+        self._run = run
+        if time.monotonic() < self._next_read:
+            return
+        # The chief reports a damaged journal itself, and a display is not worth the step.
+        with contextlib.suppress(FlockError, OSError):
+            ledger = self.ledger()
+            if ledger.trials and ledger.opened["run"] == run.name:
+                self._draw(summary.summarise(ledger, time.time()))
+
+    def _draw(self, state: dict[str, Any]) -> None:
+        line = summary.one_line(state)
+        if not self._console.is_terminal or self._console.is_dumb_terminal:
+            self._next_read = time.monotonic() + _PLAIN_SECONDS
+            if line != self._last_line:
+                self._say(line)
+        else:
+            if self._bar is None:
+                words = TextColumn("{task.fields[line]}", markup=False, table_column=Column(overflow="fold"))
+                self._bar = Progress(
+                    TextColumn("{task.description}", markup=False), BarColumn(16), words, console=self._console
+                )
+                self._bar.add_task(f"[{self._label}]", total=None, line=line)
+                self._bar.start()
+            done = summary.done(state)
+            total = done if state["end_reason"] else self._ledger.opened["max_trials"]
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, line=line)
+        self._last_line = line
+
+    def _say(self, line: str) -> None:
+        self._console.print(f"[{self._label}] {line}", markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -1,0 +1,201 @@
+import io
+import json
+import math
+import os
+import random
+import shutil
+
+import pytest
+from rich.console import Console
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from tensorboard import context
+from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+from tensorboard.plugins import base_plugin
+from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
+
+from tests.support.searches import Driver, ListOracle
+from tests.support.waiting import until
+from tfx_flock import Search
+from tfx_flock.report import axes, hparams, page, summary
+from tfx_flock.report.live import LiveView
+from tfx_flock.search.ledger import Ledger
+from tfx_flock.steps.run import Run
+from tfx_flock.storage import Location
+
+MARKUP = '</script><img src=x onerror="document.title=1"><b>&amp;<!-- <a href="x">a</a>'
+
+
+def search(count, parts=("loss",), name="kind", outcomes=("completed", "completed", "pruned", "completed", "failed")):
+    """`rate` decides the score. `depth` exists only for one kind, and the first trial is of the other."""
+    chance = random.Random(0)
+    objective = {"name": parts[0], "direction": "min", "parts": dict.fromkeys(parts, "min")}
+    space = [{"class_name": "Float", "config": {"name": "rate", "sampling": "log", "conditions": []}}]
+    signature = {"objective": objective, "space": space}
+    events = [
+        {"event": "opened", "time": 1000.0, "run": "r", "signature": signature, "max_trials": count, "workers": 4}
+    ]
+    for number in range(count):
+        values = {"rate": 10 ** chance.uniform(-5, 0), name: [name, "deep"][number % 2], "flag": chance.random() < 0.5}
+        values |= {"depth": chance.randint(1, 4)} if number % 2 else {}
+        loss, status = 0.1 + (math.log10(values["rate"]) + 3) ** 2, outcomes[number % len(outcomes)]
+        began = 1000.0 + 10 * (number // 4)
+        about = {"trial": str(number), "time": began}
+        events += [
+            {"event": "proposed", **about, "values": values},
+            {"event": "started", **about, "worker": f"worker-{number % 4}/1"},
+        ]
+        events += [{"event": "progress", **about, "step": step, "value": loss + 1 / step} for step in (1, 2, 3)]
+        about["time"] = began + chance.uniform(5, 10)
+        ending = (
+            {"outcome": "error", "message": f"Traceback\nValueError: {name}"}
+            if status == "failed"
+            else {"outcome": status}
+        )
+        scores = (
+            {}
+            if status == "failed"
+            else {"score": loss, "objectives": dict(zip(parts, (loss, 1 / values["rate"]), strict=False))}
+        )
+        events += [
+            {"event": "finished", **about, "retry": False, **ending},
+            {"event": "settled", **about, "status": status, **scores},
+        ]
+    return Ledger([*events, {"event": "ended", "time": events[-1]["time"], "reason": "completed"}])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium") or shutil.which("google-chrome") or ""
+    assert options.binary_location, "Install chromium and chromium-driver, or leave these out with -m 'not browser'."
+    flags = [
+        "headless",
+        "disable-quic",
+        "no-first-run",
+        "disable-background-networking",
+        "disable-component-update",
+        "disable-sync",
+    ]
+    flags += ["host-resolver-rules=MAP * ~NOTFOUND", "enable-unsafe-swiftshader", "window-size=1280,1500"]
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a search's report, and returns the ids of the charts that were drawn."""
+
+    def open_report(ledger, title="Tuner"):
+        (tmp_path / "report.html").write_text(page.render(ledger, title), "utf-8")
+        browser.get((tmp_path / "report.html").as_uri())
+        until(lambda: browser.execute_script("return document.body.dataset.drawn"), 60)
+        browser.save_screenshot(tmp_path / "report.png")
+        assert browser.get_log("browser") == []
+        assert browser.execute_script("return performance.getEntriesByType('resource')") == []
+        return {chart.get_attribute("id") for chart in browser.find_elements(By.CLASS_NAME, "js-plotly-plot")}
+
+    return open_report
+
+
+def column(browser, number):
+    return browser.execute_script(
+        "return [...trials.tBodies[0].rows].map((row) => row.cells[arguments[0]].textContent)", number
+    )
+
+
+@pytest.mark.browser
+def test_ten_thousand_trials_can_be_sorted_paged_and_filtered(browser, show):
+    ledger = search(10_000)
+    assert show(ledger) == {"history", "curves", "importance", "timeline", "parallel"}
+    assert browser.find_element(By.ID, "best-title").text == f"Best trial: {ledger.best.id}"
+    assert "nothing left to try" in browser.find_element(By.ID, "ending").text
+    assert column(browser, 0) == [trial.id for trial in ledger.ranked()[:50]]
+
+    for _ in range(2):
+        browser.find_element(By.CSS_SELECTOR, "th button").click()
+    browser.find_element(By.ID, "next").click()
+    assert column(browser, 0)[:2] == ["9949", "9948"]
+    browser.execute_script("filter.value = 'valueerror'; filter.oninput()")
+    assert browser.find_element(By.ID, "range").text.endswith("of 2000")
+
+
+@pytest.mark.browser
+def test_one_trial_and_none_completed(browser, show):
+    assert show(search(1)) == {"history", "curves", "timeline"}
+    assert show(search(3, outcomes=["failed"])) == {"curves", "timeline"}
+    assert browser.find_element(By.ID, "best").text == "No trial completed."
+    assert show(search(0)) == set()
+
+
+@pytest.mark.browser
+def test_users_text_stays_text(browser, show):
+    assert "pareto" in show(search(30, parts=(MARKUP, "size"), name=MARKUP), MARKUP)
+    assert browser.title == browser.find_element(By.ID, "title").text == MARKUP
+    assert browser.find_elements(By.CSS_SELECTOR, "img, b, main a") == []
+    assert MARKUP in column(browser, 4)
+    assert any(f"ValueError: {MARKUP}" in cell for cell in column(browser, 9))
+    assert "</script><img" in browser.find_element(By.ID, "importance").get_attribute("textContent")
+
+
+def test_the_parameter_that_decides_the_score_is_the_most_important():
+    assert next(iter(axes.importances(search(200)))) == "rate"
+
+
+def test_tensorboard_reads_one_schema_with_the_conditional_column(tmp_path):
+    ledger = search(10)
+    hparams.write(ledger, Location.of(tmp_path))
+    runs = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(str(tmp_path)).Reload()
+    provider = data_provider.MultiplexerDataProvider(runs, str(tmp_path))
+    backend = backend_context.Context(base_plugin.TBContext(data_provider=provider))
+    request = api_pb2.ListSessionGroupsRequest(slice_size=99, allowed_statuses=api_pb2.Status.values())
+    handler = list_session_groups.Handler(context.RequestContext(), backend, "", request)
+    groups = {group.name: group for group in handler.run().session_groups}
+
+    schema = backend.experiment_from_metadata(
+        context.RequestContext(), "", True, backend.hparams_metadata(context.RequestContext(), ""), None
+    )
+    assert [info.name for info in schema.hparam_infos] == ["rate", "kind", "flag", "depth"]
+    assert len(groups) == 10
+    assert ("depth" in groups["0"].hparams, groups["1"].hparams["depth"].number_value) == (
+        False,
+        ledger.trials["1"].values["depth"],
+    )
+    assert groups["1"].metric_values[0].value == pytest.approx(ledger.trials["1"].score)
+    assert (len(groups["2"].metric_values), groups["4"].sessions[0].status) == (0, api_pb2.STATUS_FAILURE)
+
+
+def test_the_time_left_follows_the_trials_so_far_and_the_budget(tmp_path):
+    for timeout, expected in ((None, 40), (25, 15)):
+        driver = Driver(tmp_path / str(timeout), ListOracle(9), Search(timeout=timeout))
+        driver.ask("a/1")
+        driver.wait(10, ["a/1"])
+        driver.finish("a/1", 0.5)
+        assert summary.summarise(driver.ledger, driver.clock.now)["seconds_left"] == expected
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_live_progress(tmp_path, is_terminal):
+    run, screen = Run.new(Location.of(tmp_path), "ab"), io.StringIO()
+    driver = Driver(tmp_path, run=run.name)
+    with LiveView(
+        run.state, "[red]Tuner", Console(file=screen, force_terminal=is_terminal, width=200, _environ={})
+    ) as view:
+        for outcome in ("error", "completed"):
+            driver.ask("a/1")
+            driver.finish("a/1", 0.25, outcome)
+            view.show(run)
+        driver.ask("b/1")
+    assert (
+        "2/3 trials done, 1 running, 1 failed | best loss 0.25 | 1/2 workers busy | about 0 s left" in screen.getvalue()
+    )
+    assert "[[red]Tuner]" in screen.getvalue()
+    assert ("\x1b[" in screen.getvalue()) == is_terminal
+    assert is_terminal or screen.getvalue().count("\n") == 2, "plain lines come only now and then"
+
+
+def test_json_for_scripts_has_no_nan():
+    assert json.dumps(summary.strict_json({"a": [math.nan, -math.inf, 1.5]})) == '{"a": ["nan", "-inf", 1.5]}'
