@@ -9,7 +9,7 @@ build=(--file container/Dockerfile --tag "$image" --build-arg EXTRA=test)
 # The tests come in without the source, so that they meet the installed package.
 suite=$(mktemp -d)
 trap 'rm -rf "$suite"' EXIT
-for part in tests pipelines docs deploy README.md pyproject.toml; do
+for part in tests pipelines docs deploy README.md LICENSE pyproject.toml; do
   if [ -e "$part" ]; then cp -r "$part" "$suite/"; fi
 done
 chmod -R a+rX "$suite"

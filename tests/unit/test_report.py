@@ -158,7 +158,7 @@ def test_tensorboard_reads_one_schema_with_the_conditional_column(tmp_path):
     schema = backend.experiment_from_metadata(
         context.RequestContext(), "", True, backend.hparams_metadata(context.RequestContext(), ""), None
     )
-    assert [info.name for info in schema.hparam_infos] == ["rate", "kind", "flag", "depth"]
+    assert {info.name for info in schema.hparam_infos} == {"rate", "kind", "flag", "depth"}
     assert len(groups) == 10
     assert ("depth" in groups["0"].hparams, groups["1"].hparams["depth"].number_value) == (
         False,

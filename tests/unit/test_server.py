@@ -76,7 +76,7 @@ def test_bad_calls_are_refused_and_the_chief_stays_up(tmp_path, address):
                 {"attempt": "1"},
                 {"outcome": "best"},
                 {"reports": [{"step": 0, "metrics": {"loss": "low"}}]},
-                {"values": {"x": {}}},
+                {"values": [1]},
                 {"checkpoint": "../journal/x.zip"},
                 {"declarations": [{"class_name": "Int"}]},
             )

@@ -39,7 +39,8 @@ class Agenda:
             if is_quiet:
                 chief.end("completed")
             return None
-        if is_quiet or len(ledger.waiting) < idle_workers + self._lookahead():
+        # With no worker to ask, the oracle is asked anyway: the search may have nothing left to try.
+        if (is_quiet and not chief.workers.present(math.inf)) or len(ledger.waiting) < idle_workers + self._lookahead():
             return self._oracle.propose
         return None
 

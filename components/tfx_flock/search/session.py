@@ -47,7 +47,8 @@ class Session:
         self.oracle = oracle
         self._checkpoints = checkpoints_of(state)
         self._janitor = ThreadPoolExecutor(1 if state.is_local else 16)
-        opened = {**about, **oracle.describe()}
+        opened = {**about, **oracle.describe(), "timeout": rules.search.timeout}
+        opened["workers_per_trial"] = rules.search.workers_per_trial
         opened["signature"] = {**opened["signature"], "data": opened.pop("data")}
         reader = journal.Reader(journal.journal_of(state))
         _check(reader.read(), opened, state)

@@ -69,7 +69,6 @@ def open_search(
     bridge = Bridge(
         oracle, search.sampler, warm_points, search.warm_start_trials, not user.is_built_in, rules.space_may_grow
     )
-    about = {**about, "workers_per_trial": search.workers_per_trial, "timeout": search.timeout}
     return bridge, Session(state, bridge, rules, about, pruner)
 
 
