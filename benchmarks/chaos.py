@@ -28,7 +28,15 @@ from tfx_flock.search.journal import journal_of
 from tfx_flock.testing import VertexEmulator
 
 TRIALS, WORKERS, LEASE, HANG_SECONDS = 150, 4, 2, 300
-FAULTS = {"kill worker": 4, "freeze worker": 4, "kill chief": 2, "freeze chief": 2, "kill job": 1, "freeze job": 1}
+FAULTS = {
+    "freeze replica": 2,
+    "kill worker": 4,
+    "freeze worker": 4,
+    "kill chief": 2,
+    "freeze chief": 2,
+    "kill job": 1,
+    "freeze job": 1,
+}
 
 
 class Chaos:
@@ -66,7 +74,9 @@ class Chaos:
     def strike(self, fault):
         action, role = fault.split()
         living = [noted for noted in self.step.noted("process") if is_alive(noted["pid"])]
-        victims = [psutil.Process(self.random.choice([n for n in living if role in ("job", n["role"])])["pid"])]
+        victims = [
+            psutil.Process(self.random.choice([n for n in living if role in ("job", "replica", n["role"])])["pid"])
+        ]
         if fault == "kill job":
             if self.faults[fault] == 5:  # Vertex gives up on a job after six pre-emptions.
                 return
@@ -78,8 +88,13 @@ class Chaos:
         elif action == "kill":
             victims[0].kill()
         else:
-            if role == "job":
+            if role in ("job", "replica"):
                 supervisors = {psutil.Process(noted["pid"]).parent() for noted in living}
+                if role == "replica":
+                    # With no supervisor awake to kill them, its workers wake holding void results.
+                    supervisors -= {psutil.Process(n["pid"]).parent() for n in living if n["role"] == "chief"}
+                    if not supervisors:
+                        return
                 victims = [process for top in supervisors for process in (top, *top.children())]
             # Some wake inside their lease, and some long after it.
             self.sleepers.append((time.monotonic() + self.random.uniform(0.2, 2.5 * LEASE), victims))
@@ -102,6 +117,7 @@ class Chaos:
         repeats = [settled, [row["x"] for row in rows], [trial for trial, _ in acknowledged]]
         return collections.Counter(
             trials=len(rows),
+            refused=len(self.step.noted("refused")),
             lost=sum(scores.get(trial) != score for trial, score in acknowledged)
             + TRIALS
             - len({row["x"] for row in rows}),
@@ -133,7 +149,9 @@ def main():
         seed += 1
     print(f"{faults.total()} faults in {seed - arguments.seed} searches of {totals['trials']} trials: {dict(faults)}")
     print(
-        "{lost} lost, {twice} counted twice, {hangs} hangs, {left_running} left running".format_map(totals),
+        "{refused} late results refused; {lost} lost, {twice} counted twice, {hangs} hangs, {left_running} left running".format_map(
+            totals
+        ),
         flush=True,
     )
     if totals["hangs"]:

@@ -20,8 +20,9 @@ class ChaosTuner(keras_tuner.Tuner):
 
         def witnessed(method, **fields):
             reply = tell(method, **fields)
-            if reply.get("accepted"):
-                note(self.config, "acknowledged", trial=self.oracle.assignment["trial"], score=self.score)
+            if "accepted" in reply:
+                kind = "acknowledged" if reply["accepted"] else "refused"
+                note(self.config, kind, trial=self.oracle.assignment["trial"], score=self.score)
             return reply
 
         self.oracle.tell = witnessed

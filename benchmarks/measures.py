@@ -47,15 +47,19 @@ def overhead():
 
 
 def growth():
-    small, large = (ours(4, oracle="random", trials=count) for count in (1000, 10_000))
-    kilobytes = [step.noted("chief")[0]["memory"] / 1024 / len(spans(step)) for step in (small, large)]
-    return {"small": cpu_ms(small), "large": cpu_ms(large), "small_kb": kilobytes[0], "large_kb": kilobytes[1]}
+    steps = {count: ours(4, oracle="random", trials=count) for count in (1000, 4000, 10_000)}
+    kilobytes = {count: step.noted("chief")[0]["memory"] / 1024 for count, step in steps.items()}
+    # Slopes, which leave out the memory that a chief needs with no trials at all.
+    slopes = {
+        "early_kb": (kilobytes[4000] - kilobytes[1000]) / 3000,
+        "late_kb": (kilobytes[10_000] - kilobytes[4000]) / 6000,
+    }
+    return {"small": cpu_ms(steps[1000]), "large": cpu_ms(steps[10_000]), **slopes}
 
 
 def grid():
     work = {"oracle": "grid", "trials": 48, "seconds": [0.5, 0.5]}
-    alone = elapsed(ours(1, **work))
-    return {run.__name__: alone / elapsed(run(4, **work)) for run in (ours, keras_tuner)}
+    return {run.__name__: elapsed(run(1, **work)) / elapsed(run(4, **work)) for run in (ours, keras_tuner)}
 
 
 def busy():
@@ -127,13 +131,16 @@ def epochs():
         return next((count for count, noted in enumerate(step.noted("epoch"), 1) if noted["loss"] <= target), math.inf)
 
     def one(seed):
-        baseline = keras_tuner(1, digits=True, oracle="random", trials=60, seed=seed)
+        # All three start a given model from the same weights, and each has its own search seed.
+        work = {"digits": True, "model_seed": seed}
+        baseline = keras_tuner(1, **work, oracle="random", trials=60, seed=seed)
         target = min(noted["loss"] for noted in baseline.noted("epoch") if not math.isnan(noted["loss"]))
         search = Search(sampler="tpe", pruner="asha", target_score=target)
         return {
             "budget": len(baseline.noted("epoch")),
-            "ours": reached(ours(1, search, digits=True, oracle="random", trials=150, seed=seed + 100), target),
-            "hyperband": reached(keras_tuner(1, digits=True, oracle="hyperband", seed=seed + 100), target),
+            "random": reached(baseline, target),
+            "ours": reached(ours(1, search, **work, oracle="random", trials=150, seed=seed + 100), target),
+            "hyperband": reached(keras_tuner(1, **work, oracle="hyperband", seed=seed + 100, stop_at=target), target),
         }
 
     with ThreadPoolExecutor(resources.core_count()) as pool:
@@ -159,7 +166,7 @@ def memory():
         time.sleep(0.2)
         with contextlib.suppress(psutil.Error, IndexError):
             done = step.noted("epoch")
-            peaks[len(done)] = psutil.Process(done[-1]["pid"]).memory_info().rss
+            peaks[len(done)] = max(peaks.get(len(done), 0), psutil.Process(done[-1]["pid"]).memory_info().rss)
     search.result()
     early = max(peak for count, peak in peaks.items() if count <= 10)
     return {"ours": max(peaks.values()) / early, "workers": len({noted["pid"] for noted in step.noted("epoch")})}

@@ -40,11 +40,11 @@ ROWS = {
             m["large"] <= 1.2 * m["small"],
         ),
         (
-            "Chief's memory per trial, at 1,000 and 10,000",
-            f"{m['small_kb']:.0f} and {m['large_kb']:.0f} KB",
+            "Chief's memory per added trial, up to 4,000 and on to 10,000",
+            f"{m['early_kb']:.1f} and {m['late_kb']:.1f} KB",
             "",
             "Linear",
-            m["large_kb"] <= 1.2 * m["small_kb"],
+            m["late_kb"] <= 1.2 * m["early_kb"],
         ),
     ],
     "grid": lambda m: [
@@ -97,8 +97,9 @@ ROWS = {
     "epochs": lambda m: [
         (
             "Epochs for TPE with ASHA to match a 60-trial random search, digits",
-            f"{count(m['ours'])} ({m['ours'] / m['budget']:.2f}x)",
-            f"RandomSearch {m['budget']:.0f}; Hyperband {count(m['hyperband'])}",
+            f"{count(m['ours'])} ({m['ours'] / m['budget']:.2f}x its budget)",
+            f"RandomSearch spends {m['budget']:.0f}, and finds its best by {m['random']:.0f}; "
+            f"Hyperband (two iterations) {count(m['hyperband'])}",
             "A third or fewer",
             m["ours"] <= m["budget"] / 3,
         )

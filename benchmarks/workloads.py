@@ -81,7 +81,7 @@ def digits_tuner(config, directory):
     def build(hp):
         activation, dropout = hp.Choice("activation", ["relu", "tanh"]), hp.Float("dropout", 0, 0.6)
         units, layers = hp.Int("units", 16, 256, sampling="log"), [keras.Input((64,))]
-        keras.utils.set_random_seed(config["seed"])
+        keras.utils.set_random_seed(config.get("model_seed", 1))
         layers += [keras.layers.Dense(units, activation), keras.layers.Dropout(dropout), keras.layers.Dense(10)]
         model = keras.Sequential(layers)
         rate, momentum = hp.Float("rate", 1e-4, 1, sampling="log"), hp.Float("momentum", 0.5, 0.99)
@@ -93,10 +93,12 @@ def digits_tuner(config, directory):
     class Count(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
             dump(config, "epoch", loss=logs["val_loss"], epoch=epoch)
+            if logs["val_loss"] <= config.get("stop_at", -1):
+                os._exit(0)  # keras-tuner has no target score.
 
     options = {"seed": config["seed"] * 1000, "directory": directory, "max_consecutive_failed_trials": 99}
     if config["oracle"] == "hyperband":
-        tuner = keras_tuner.Hyperband(build, "val_loss", max_epochs=DIGITS_EPOCHS, **options)
+        tuner = keras_tuner.Hyperband(build, "val_loss", max_epochs=DIGITS_EPOCHS, hyperband_iterations=2, **options)
     else:
         tuner = keras_tuner.RandomSearch(build, "val_loss", max_trials=config["trials"], **options)
     rows = tf.data.Dataset.from_tensor_slices((images, digits))

@@ -197,5 +197,14 @@ def test_live_progress(tmp_path, is_terminal):
     assert is_terminal or screen.getvalue().count("\n") == 2, "plain lines come only now and then"
 
 
+def test_the_pause_before_a_resumed_run_is_not_search_time(tmp_path):
+    first = Driver(tmp_path)
+    first.ask("a/1")
+    first.wait(10, ["a/1"])
+    first.finish("a/1")
+    first.clock.now += 86400
+    assert Driver(tmp_path, run="next day", clock=first.clock).ledger.elapsed(first.clock.now + 5) == 15
+
+
 def test_json_for_scripts_has_no_nan():
     assert json.dumps(summary.strict_json({"a": [math.nan, -math.inf, 1.5]})) == '{"a": ["nan", "-inf", 1.5]}'

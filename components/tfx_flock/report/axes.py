@@ -80,7 +80,10 @@ def importances(ledger: Ledger) -> dict[str, float]:
                 study.add_trial(
                     optuna.trial.create_trial(params=params, distributions=distributions, value=trial.score)
                 )
-            evaluator = optuna.importance.PedAnovaImportanceEvaluator()
+            # The default, the best tenth, is a single trial in a small search.
+            evaluator = optuna.importance.PedAnovaImportanceEvaluator(
+                target_quantile=min(0.5, max(0.1, 5 / len(trials)))
+            )
             return dict(optuna.importance.get_param_importances(study, evaluator=evaluator))
     finally:
         optuna.logging.set_verbosity(verbosity)

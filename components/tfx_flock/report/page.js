@@ -48,7 +48,7 @@ function scoreAxis(values) {
   const finite = values.filter(isNumber);
   const low = finite.reduce((a, b) => Math.min(a, b), Infinity);
   const isWide = low > 0 && finite.some((value) => value > 50 * low);
-  return { title: summary.objective, type: isWide ? "log" : "linear", dtick: isWide ? "D2" : undefined };
+  return { title: summary.objective, type: isWide ? "log" : "linear", tickformat: isWide ? "~g" : undefined };
 }
 
 function drawHeader() {
@@ -111,7 +111,7 @@ function drawCurves() {
   }));
   const best = data.curves.filter((curve) => curve.group === "best");
   if (best.length) traces.push({ ...joined(best), name: `best ${best.length}`, line: { width: 1.5, color: "#1c2430" } });
-  const layout = { showlegend: true, xaxis: { title: "epoch" }, yaxis: scoreAxis(traces.flatMap((trace) => trace.y)) };
+  const layout = { showlegend: true, xaxis: { title: "epoch", tickformat: "d", dtick: Math.ceil(Math.max(1, ...data.curves.map(({ points }) => points.at(-1)[0])) / 10) }, yaxis: scoreAxis(traces.flatMap((trace) => trace.y)) };
   return plot("curves", traces, layout, "No trial reported between epochs. A custom loop can call tfx_flock.report_progress.");
 }
 
@@ -133,7 +133,7 @@ function drawPareto() {
 function drawImportance() {
   const top = data.importances.slice(0, 12).reverse();
   const bars = { type: "bar", orientation: "h", x: top.map(([, share]) => share), y: top.map((_, index) => index), marker: { color: COLOURS.completed }, hoverinfo: "x" };
-  const layout = { xaxis: { title: "share (Optuna's PED-ANOVA)", tickformat: ".0%" }, yaxis: { tickvals: bars.y, ticktext: top.map(([name]) => label(name)), ticksuffix: " ", showgrid: false } };
+  const layout = { xaxis: { title: "share (Optuna's PED-ANOVA)", tickformat: ".0%" }, yaxis: { tickvals: bars.y, ticktext: top.map(([name]) => label(name)), ticklabelstandoff: 6, showgrid: false } };
   return plot("importance", top.length ? [bars] : [], layout, "This needs five completed trials that differ.");
 }
 
@@ -144,12 +144,15 @@ function drawTimeline() {
   })));
   const workers = [...new Set(bars.map((bar) => bar.worker))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   const rows = new Map(workers.map((worker, index) => [worker, index]));
-  const traces = [...new Set(bars.map((bar) => bar.kind))].map((kind) => {
+  const kinds = [...new Set(bars.map((bar) => bar.kind))];
+  // Bars thinner than a pixel would hide each other, so each kind then gets a lane of its own.
+  const isDense = bars.length > 150 * workers.length, width = isDense ? 0.7 / kinds.length : 0.7;
+  const traces = kinds.map((kind, lane) => {
     const mine = bars.filter((bar) => bar.kind === kind);
     return {
-      type: "bar", orientation: "h", name: kind, width: 0.7, hoverinfo: "text", hovertext: mine.map((bar) => bar.text),
+      type: "bar", orientation: "h", name: kind, width, offset: (isDense ? lane * width : 0) - 0.35, hoverinfo: "text", hovertext: mine.map((bar) => bar.text),
       y: mine.map((bar) => rows.get(bar.worker)), base: mine.map((bar) => bar.start / perUnit), x: mine.map((bar) => (bar.end - bar.start) / perUnit),
-      marker: { color: COLOURS[kind], line: { color: "#fff", width: bars.length > 400 ? 0 : 0.5 } },
+      marker: { color: COLOURS[kind], line: { color: "#fff", width: isDense ? 0 : 0.5 } },
     };
   });
   if (bars.length && span) {
@@ -157,7 +160,7 @@ function drawTimeline() {
     byId("idle").textContent = `Gaps are idle time: ${(100 * Math.max(0, 1 - busy)).toFixed(0)}% of the whole.`;
   }
   const named = workers.filter((_, index) => index % Math.ceil(workers.length / 12) === 0);
-  const yaxis = { tickvals: named.map((worker) => rows.get(worker)), ticktext: named.map(label), autorange: "reversed", showgrid: false };
+  const yaxis = { tickvals: named.map((worker) => rows.get(worker)), ticktext: named.map(label), autorange: "reversed", ticklabelstandoff: 6, showgrid: false };
   return plot("timeline", traces, { barmode: "overlay", showlegend: true, height: 255, xaxis: { title: unit, rangemode: "tozero" }, yaxis }, "No trial has started.");
 }
 

@@ -41,7 +41,7 @@ def _data(ledger: Ledger, title: str, failure: str | None) -> dict[str, Any]:
         attempts = [
             [
                 a.worker.partition("/")[0],
-                *(round(t - ledger.first_time, 3) for t in (a.started, a.ended or ledger.last_time)),
+                *(round(ledger.elapsed(t), 3) for t in (a.started, a.ended or ledger.last_time)),
                 a.outcome,
             ]
             for a in trial.attempts

@@ -67,6 +67,8 @@ class Ledger:
         """The latest `opened` event: the run, the search's signature and its size."""
         self.ended: Event | None = None
         self.first_time = self.run_started = self.last_time = 0.0
+        self.pauses: list[tuple[float, float]] = []
+        """When each later run began, and how long after the one before it."""
         self.space: Space = []
         self.trials: dict[str, Trial] = {}
         self.counts: Counter[TrialStatus] = Counter()
@@ -112,6 +114,10 @@ class Ledger:
         seconds = sum((attempt.ended or self.last_time) - attempt.started for attempt in attempts)
         return float(seconds * self.opened.get("workers_per_trial", 1) / 3600)
 
+    def elapsed(self, time: float) -> float:
+        """Seconds from the search's start to `time`, less the pauses between runs."""
+        return time - self.first_time - sum(length for end, length in self.pauses if end <= time)
+
     def apply(self, event: Event) -> None:
         kind, previous_time, self.last_time = event["event"], self.last_time, event["time"]
         if kind == "opened":
@@ -131,6 +137,8 @@ class Ledger:
             self.first_time = event["time"]
             self.space = list(event["signature"]["space"])
         if event["run"] != self.opened.get("run"):
+            if self.opened:
+                self.pauses.append((event["time"], event["time"] - previous_time))
             self.ended, self.run_started = None, event["time"]
             self.run_failures = self.consecutive_errors = 0
             # The workers of an earlier run are gone, and were last known to work back then.
