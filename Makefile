@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Replicas on the emulator start the `python` that PATH gives.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-vertex test test-image test-kubernetes test-wheel bench chaos lint
+.PHONY: install demo demo-vertex test test-browser test-image test-kubernetes test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -19,7 +19,10 @@ test-image:
 	scripts/test-image.sh
 
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not browser"
+
+test-browser: install
+	$(BIN)/pytest -m browser tests/unit/test_report.py
 
 test-kubernetes: install
 	scripts/test-kubernetes.sh

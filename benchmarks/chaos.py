@@ -149,7 +149,7 @@ def main():
         seed += 1
     print(f"{faults.total()} faults in {seed - arguments.seed} searches of {totals['trials']} trials: {dict(faults)}")
     print(
-        "{refused} late results refused; {lost} lost, {twice} counted twice, {hangs} hangs, {left_running} left running".format_map(
+        "{lost} lost, {twice} counted twice, {hangs} hangs, {left_running} left running, {refused} refused".format_map(
             totals
         ),
         flush=True,

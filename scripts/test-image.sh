@@ -13,7 +13,6 @@ for part in tests pipelines docs deploy README.md LICENSE pyproject.toml; do
   if [ -e "$part" ]; then cp -r "$part" "$suite/"; fi
 done
 chmod -R a+rX "$suite"
-# The image has no browser; `make test` covers those tests.
 tests=(sh -c 'test "$(id -u)" != 0 && cd /suite && exec pytest -p no:cacheprovider -n 2 --dist worksteal -q -m "not browser" "$@"' sh "$@")
 
 if docker info >/dev/null 2>&1; then

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("PIP_QUIET", "1")
 
 import tensorflow_model_analysis as tfma
 from tfx import v1 as tfx

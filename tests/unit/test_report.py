@@ -68,7 +68,7 @@ def search(count, parts=("loss",), name="kind", outcomes=("completed", "complete
 def browser():
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium") or shutil.which("google-chrome") or ""
-    assert options.binary_location, "Install chromium and chromium-driver, or leave these out with -m 'not browser'."
+    assert options.binary_location, "Install chromium and chromium-driver."
     flags = [
         "headless",
         "disable-quic",

@@ -25,6 +25,8 @@ _step = threading.local()
 
 @functools.cache
 def install() -> None:
+    if keras.backend.backend() != "tensorflow":
+        return
     _wrap(keras.Model, "fit", _checked)
     _wrap(keras.Model, "evaluate", _checked)
     if not _is_supported():

@@ -169,7 +169,7 @@ function dimension({ name, positions, labels, is_log: isLog }) {
   const [low, high] = [Math.min(...given), Math.max(...given)];
   const distinct = [...new Set(given)];
   const tickvals = labels || distinct.length <= 8 ? distinct : [0, 1, 2, 3, 4].map((step) => low + (step * (high - low)) / 4);
-  const ticktext = tickvals.map((at) => (labels ? label(labels[at]) : String(Number((isLog ? 10 ** at : at).toPrecision(3)))));
+  const ticktext = tickvals.map((at) => (labels ? label(labels[at]) : String(Number((isLog ? 10 ** at : at).toPrecision(tickvals === distinct ? 7 : 3)))));
   const gap = low - ((high - low) / 6 || 1);
   if (given.length < positions.length) {
     tickvals.push(gap);

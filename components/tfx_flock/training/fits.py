@@ -99,7 +99,9 @@ class Resumable:
             return
         model, record = self._fit.model, json.loads(self._record.read_text())
         try:
-            with model.distribute_strategy.scope():
+            with (
+                model.distribute_strategy.scope() if hasattr(model, "distribute_strategy") else contextlib.nullcontext()
+            ):
                 if not model.built:
                     model.build_from_config(record["build_config"])
                 if hasattr(model.optimizer, "build") and not getattr(model.optimizer, "built", False):
