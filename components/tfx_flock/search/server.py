@@ -104,8 +104,7 @@ class Server:
             if batch := self._session.take_batch():
                 await loop.run_in_executor(journal_thread, self._session.write, batch)
             for waiter in self._this_write:
-                if not waiter.done():
-                    waiter.set_result(None)
+                _wake(waiter)
             self._this_write = None
 
     async def _durable(self) -> None:
@@ -173,7 +172,7 @@ class Server:
         if (trial := self._chief.assign(worker)) is None and not self._released:
             loop = asyncio.get_running_loop()
             waiter = self._idle[worker] = loop.create_future()
-            timer = loop.call_later(patience, lambda: waiter.done() or waiter.set_result(None))
+            timer = loop.call_later(patience, _wake, waiter)
             self._oracle_wanted.set()
             try:
                 await waiter
@@ -238,6 +237,11 @@ class Server:
         trials += self._ledger.ranked()[: request["best"]] if "best" in request else []
         trials += filter(None, [self._ledger.trials.get(request.get("trial", ""))])
         return {"space": self._ledger.space, "trials": [_describe(trial) for trial in trials]}
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
 
 
 def _timed(task: Task) -> tuple[Event | None, float]:
