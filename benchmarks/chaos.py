@@ -20,6 +20,7 @@ os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3", PYTHONPATH=str(
 import psutil
 
 from tests.support import warm
+from tests.support.family import ancestor
 from tests.support.steps import Steps
 from tests.support.waiting import is_alive
 from tfx_flock import JobError, Search, Vertex
@@ -83,16 +84,16 @@ class Chaos:
             if self.emulator:
                 self.emulator.preempt(self.emulator.jobs[-1].name)
             else:
-                host, self.killed_host = victims[0].parent().parent(), True
+                host, self.killed_host = ancestor(victims[0].pid, 2), True
                 host.kill()
         elif action == "kill":
             victims[0].kill()
         else:
             if role in ("job", "replica"):
-                supervisors = {psutil.Process(noted["pid"]).parent() for noted in living}
+                supervisors = {ancestor(noted["pid"]) for noted in living}
                 if role == "replica":
                     # With no supervisor awake to kill them, its workers wake holding void results.
-                    supervisors -= {psutil.Process(n["pid"]).parent() for n in living if n["role"] == "chief"}
+                    supervisors -= {ancestor(n["pid"]) for n in living if n["role"] == "chief"}
                     if not supervisors:
                         return
                 victims = [process for top in supervisors for process in (top, *top.children())]

@@ -5,10 +5,10 @@ import os
 import shutil
 import signal
 
-import psutil
 import pytest
 from tfx.dsl.io import filesystem_registry
 
+from tests.support.family import ancestor
 from tests.support.slow_store import SlowStore
 from tests.support.steps import write_examples
 from tests.support.waiting import is_alive, until
@@ -50,7 +50,7 @@ def test_workers_deliver_what_they_hold_to_a_restarted_chief(step, directory, nu
 def test_a_killed_replica_carries_on_and_only_trials_in_flight_run_again(step):
     search = step.in_background(step.tune, faults={"2": "wait once", "3": "wait once"})
     until(lambda: (step.notes / "fault-2").exists() and (step.notes / "fault-3").exists())
-    psutil.Process(chiefs(step)[0]).parent().kill()
+    ancestor(chiefs(step)[0]).kill()
     assert len(search.result()) == 6
     assert starts(step) == {0: 1, 1: 1, 2: 2, 3: 2, 4: 1, 5: 1}
 
@@ -70,7 +70,7 @@ def test_a_search_survives_preemption(step, emulator, target):
 def test_a_retried_step_resumes_after_its_outputs_were_deleted(step):
     search = step.in_background(step.tune, faults={"2": "wait once", "3": "wait once"})
     until(lambda: (step.notes / "fault-2").exists() and (step.notes / "fault-3").exists())
-    psutil.Process(chiefs(step)[0]).parent().parent().kill()
+    ancestor(chiefs(step)[0], 2).kill()
     with pytest.raises(JobError, match="SIGKILL"):
         search.result()
     assert len(step.tune()) == 6

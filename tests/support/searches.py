@@ -1,6 +1,7 @@
 """Drives a search by hand: no threads, no network, and a clock that the test moves."""
 
 from tfx_flock import Search
+from tfx_flock.search.agenda import work_through
 from tfx_flock.search.chief import Rules
 from tfx_flock.search.session import Session
 from tfx_flock.storage import Location
@@ -64,8 +65,9 @@ class Driver:
         self.chief, self.ledger = self.session.chief, self.session.chief.ledger
 
     def think(self, idle=0):
-        while task := self.session.agenda.next_task(idle):
-            self.session.agenda.done(task(), 0)
+        while tasks := self.session.agenda.next_tasks(idle):
+            for event, _ in work_through(tasks):
+                self.session.agenda.done(event, 0)
 
     def flush(self):
         if batch := self.session.take_batch():

@@ -1,7 +1,10 @@
+import time
+
 import pytest
 
 from tests.support.searches import Driver, ListOracle, report
 from tfx_flock import JournalError, Search
+from tfx_flock.search.agenda import work_through
 from tfx_flock.search.journal import Deposed
 from tfx_flock.search.ledger import TrialStatus
 
@@ -146,8 +149,26 @@ def test_a_slow_oracle_works_ahead_of_busy_workers(tmp_path):
     search = Driver(tmp_path, ListOracle(9))
     search.ask("a/1")
     agenda, propose = search.session.agenda, search.session.oracle.propose
-    assert agenda.next_task(idle_workers=0) is None
+    assert agenda.next_tasks(idle_workers=0) == []
     agenda.done(propose(), seconds=2)
     search.chief.enrol("b/1")
     search.chief.assign("b/1")
-    assert agenda.next_task(idle_workers=0) == propose
+    assert agenda.next_tasks(idle_workers=0) == [propose]
+
+
+def test_many_idle_workers_are_served_in_one_batch_after_the_first_trial(tmp_path):
+    search = Driver(tmp_path, ListOracle(9))
+    search.chief.enrol("a/1")
+    agenda, propose = search.session.agenda, search.session.oracle.propose
+    assert agenda.next_tasks(idle_workers=5) == [propose]
+    agenda.done(propose(), seconds=0)
+    assert agenda.next_tasks(idle_workers=5) == [propose] * 4
+
+
+def test_a_batch_stops_at_a_refusal_or_a_slow_task():
+    def slow():
+        time.sleep(0.03)
+        return {"event": "slow"}
+
+    assert [event for event, _ in work_through([lambda: None, slow])] == [None]
+    assert [event for event, _ in work_through([slow, slow])] == [{"event": "slow"}]

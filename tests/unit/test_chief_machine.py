@@ -81,9 +81,9 @@ class SearchMachine(RuleBasedStateMachine):
         else:
             self.deliver(self.search, request)
 
-    @rule()
-    def consult_the_oracle(self):
-        if task := self.search.session.agenda.next_task(1):
+    @rule(idle=st.integers(1, 3), time_for=st.integers(1, 3))
+    def consult_the_oracle(self, idle, time_for):
+        for task in self.search.session.agenda.next_tasks(idle)[:time_for]:
             self.search.session.agenda.done(task(), 0)
 
     @rule(slot=SLOTS, is_reported=st.booleans())

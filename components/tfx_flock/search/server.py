@@ -19,8 +19,7 @@ import grpc
 import pydantic
 
 from tfx_flock.search import messages
-from tfx_flock.search.agenda import Task
-from tfx_flock.search.journal import Event
+from tfx_flock.search.agenda import work_through
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.session import Session
 
@@ -75,8 +74,9 @@ class Server:
         oracle_thread = ThreadPoolExecutor(1, "oracle")
         while True:
             self._oracle_wanted.clear()
-            if task := agenda.next_task(len(self._idle)):
-                agenda.done(*await loop.run_in_executor(oracle_thread, _timed, task))
+            if tasks := agenda.next_tasks(len(self._idle)):
+                for event, seconds in await loop.run_in_executor(oracle_thread, work_through, tasks):
+                    agenda.done(event, seconds)
                 self._dispatch()
             elif self._ledger.ended:
                 break
@@ -242,11 +242,6 @@ class Server:
 def _wake(waiter: asyncio.Future[None]) -> None:
     if not waiter.done():
         waiter.set_result(None)
-
-
-def _timed(task: Task) -> tuple[Event | None, float]:
-    began = time.monotonic()
-    return task(), time.monotonic() - began
 
 
 def _describe(trial: Trial) -> Message:
