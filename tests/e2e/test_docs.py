@@ -35,8 +35,10 @@ def test_the_training_sample_is_a_working_module_file(step):
     for split in ("train", "eval"):
         with tf.io.TFRecordWriter(str(step.root / f"examples/Split-{split}/data.gz"), "GZIP") as writer:
             for x in (-1.0, 0.5, 1.0):
-                example = {"x": {"float_list": {"value": [x]}}, "y": {"float_list": {"value": [2 * x]}}}
-                writer.write(tf.train.Example(features={"feature": example}).SerializeToString())
+                example = tf.train.Example()
+                example.features.feature["x"].float_list.value.append(x)
+                example.features.feature["y"].float_list.value.append(2 * x)
+                writer.write(example.SerializeToString())
     (step.root / "model.py").write_text(samples(ROOT / "docs/training.md")[0])
     step.train("unused", Replicas(workers=2, evaluator=True), properties={"module_file": str(step.root / "model.py")})
     losses = [point.value for point in tfx_flock.training.read_metrics(step.output("model_run"))["evaluator/loss"]]
@@ -55,7 +57,7 @@ def tuner_fn(fn_args):
 
 def test_the_reference_names_everything_public(capsys):
     text = (ROOT / "docs/reference.md").read_text()
-    public = [name for name in tfx_flock.__all__ if not re.search(rf"`{name}\b", text)]
+    public = [name for name in tfx_flock.__all__ if not re.search(rf"(`|### ){name}\b", text)]
     modules = (tfx_flock.training, tfx_flock.cluster, tfx_flock.testing)
     public += [name for module in modules for name in module.__all__ if f".{name}" not in text]
     for name in ("Search", "Replicas", "Local", "Vertex", "Kubernetes"):

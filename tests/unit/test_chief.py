@@ -153,7 +153,7 @@ def test_a_slow_oracle_works_ahead_of_busy_workers(tmp_path):
     agenda.done(propose(), seconds=2)
     search.chief.enrol("b/1")
     search.chief.assign("b/1")
-    assert agenda.next_tasks(idle_workers=0) == [propose]
+    assert agenda.next_tasks(idle_workers=0) == [propose] * 2
 
 
 def test_many_idle_workers_are_served_in_one_batch_after_the_first_trial(tmp_path):

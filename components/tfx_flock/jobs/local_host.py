@@ -33,7 +33,7 @@ def main(folder: Path, owner: int) -> int:
             (folder / "reason.txt").write_text(failure)
         return 1 if failure else 0
     finally:
-        children.kill_descendants(os.getpid())
+        children.kill_descendants()
         if os.getppid() != owner:
             shutil.rmtree(folder, ignore_errors=True)
 

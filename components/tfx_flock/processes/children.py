@@ -28,6 +28,7 @@ Environment = Mapping[str, str | None]
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_DYING_SECONDS = 10
 
 
 def can_fork() -> bool:
@@ -78,11 +79,18 @@ def adopt_orphans() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
-def kill_descendants(pid: int) -> None:
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(pid).children(recursive=True):
+def kill_descendants() -> None:
+    """Returns once they are gone: a kill takes a moment, and a victim may have just forked."""
+    deadline, any_alive = time.monotonic() + _DYING_SECONDS, True
+    while any_alive and time.monotonic() < deadline:
+        any_alive = False
+        for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                process.kill()
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    any_alive = True
+        if any_alive:
+            time.sleep(0.005)
 
 
 @contextlib.contextmanager
@@ -186,7 +194,7 @@ class Children:
             while process.exitcode is None and time.monotonic() < deadline and not is_stopped(process.pid or 0):
                 time.sleep(0.005)
             process.kill()
-            while process.exitcode is None and time.monotonic() < deadline + 10:
+            while process.exitcode is None and time.monotonic() < deadline + _DYING_SECONDS:
                 time.sleep(0.005)
             self._forget(name)
 

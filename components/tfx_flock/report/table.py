@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from tfx_flock.report import states
@@ -57,7 +58,9 @@ def load_search(uri: str | os.PathLike[str]) -> pd.DataFrame:
     trials = list(ledger.trials.values())
     frame = pd.DataFrame([row(trial) for trial in trials], columns=_COLUMNS).astype({"score": float})
     for column in ("started", "ended"):
-        frame[column] = pd.to_datetime(frame[column], unit="s", utc=True)
+        # pandas 1.5 warns when it is given seconds with gaps.
+        moments = [None if pd.isna(at) else datetime.fromtimestamp(at, timezone.utc) for at in frame[column]]
+        frame[column] = pd.to_datetime(moments, utc=True)
     extra = {}
     for name in parameter_names(ledger):
         values = [trial.values.get(name) for trial in trials]
