@@ -63,9 +63,9 @@ def grid():
 
 
 def busy():
-    steps = {
-        run.__name__: run(4, oracle="random", trials=200, seconds=[0.1, 0.9]) for run in (ours, optuna, keras_tuner)
-    }
+    work = {"oracle": "random", "trials": 200, "seconds": [0.1, 0.9]}
+    steps = {run.__name__: run(4, **work, fixed_space=True) for run in (ours, optuna, keras_tuner)}
+    steps["growing"] = ours(4, **work)
     ending = steps["ours"].ended - max(end for _, end in spans(steps["ours"]))
     return {"ending": ending, **{name: busy_percent(step, 4) for name, step in steps.items()}}
 

@@ -64,6 +64,7 @@ ROWS = {
             "97%",
             m["ours"] >= 97,
         ),
+        ("The same, where trials may add to the space", f"{m['growing']:.1f}%", "", "97%", m["growing"] >= 97),
         ("From the last trial to the end of that step", f"{m['ending']:.2f} s", "", "2 s", m["ending"] <= 2),
     ],
     "idle": lambda m: [

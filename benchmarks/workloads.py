@@ -65,8 +65,9 @@ def sleeping_tuner(config, directory):
         "random": oracles.RandomSearchOracle,
         "bayesian": oracles.BayesianOptimizationOracle,
     }
+    options = {"hyperparameters": hp, "seed": 1, "tune_new_entries": not config.get("fixed_space")}
     oracle = kind[config["oracle"]](
-        keras_tuner.Objective("loss", "min"), None if is_grid else config["trials"], hyperparameters=hp, seed=1
+        keras_tuner.Objective("loss", "min"), None if is_grid else config["trials"], **options
     )
     tuner = SleepingTuner(oracle, directory=directory)
     tuner.meter = Meter(config)

@@ -34,7 +34,9 @@ def classifier(loss="sparse_categorical_crossentropy", optimizer=None, layers=()
 def two_outputs():
     given = keras.Input((3,))
     model = keras.Model(given, {"a": dense(1, name="a")(given), "b": dense(3, name="b")(given)})
-    model.compile(keras.optimizers.SGD(0.01), {"a": keras.losses.MeanSquaredError(reduction="sum"), "b": "mae"})
+    losses = {"a": keras.losses.MeanSquaredError(reduction="sum"), "b": "mae"}
+    # At one step per execution, Keras 3.16 alone weights each output's loss by whether a batch's size was traced.
+    model.compile(keras.optimizers.SGD(0.01), losses, steps_per_execution=2)
     return model
 
 
@@ -94,6 +96,9 @@ def run_fn(fn_args):
     for word, build in REFUSED.items():
         with strategy.scope():
             refused = build()
+        if word == "jit_compile" and not refused.jit_compile:
+            note(config, "refused", word=word, message="Keras 3.16 turns jit_compile off by itself")
+            continue
         try:
             refused.fit(X, LABELS, verbose=0)
         except tfx_flock.ConfigError as error:

@@ -33,7 +33,7 @@ class SearchMachine(RuleBasedStateMachine):
         self.cleanup.enter_context(mock.patch.object(os, "fsync"))
         self.workers = {slot: f"{slot}/{next(self.serial)}" for slot in "abc"}
         self.held, self.sent, self.acknowledged, self.deposed = {}, [], {}, []
-        self.run = "run"
+        self.run, self.results = "run", {}
         self.search = self.open()
 
     def open(self):
@@ -67,7 +67,8 @@ class SearchMachine(RuleBasedStateMachine):
     )
     def finish(self, data, outcome, is_delayed, is_durable):
         lease = self.held.pop(data.draw(st.sampled_from(sorted(self.held))))
-        self.sent.append(report(*lease, float(next(self.serial)), outcome))
+        # A worker runs an attempt once, and repeats that result until it is acknowledged.
+        self.sent.append(self.results.setdefault(lease, report(*lease, float(next(self.serial)), outcome)))
         if not is_delayed:
             self.deliver(self.search, self.sent[-1], is_durable)
 
