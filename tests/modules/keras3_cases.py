@@ -58,6 +58,7 @@ CASES = {
         ),
         (X, LABELS, WEIGHTS),
     ),
+    "unknown length": (classifier, (X, LABELS, WEIGHTS)),
     "two outputs": (two_outputs, (X, {"a": WEIGHTS[:, None], "b": X})),
     "mask": (masked, (TOKENS, TOKENS)),
 }
@@ -73,6 +74,9 @@ def run_case(name, strategy, callbacks=()):
     with strategy.scope():
         model = build()
     rows = tf.data.Dataset.from_tensor_slices(arrays)
+    # As files have. One process keeps the length: without it, Keras counts the step that finds no batch.
+    if name == "unknown length" and strategy.num_replicas_in_sync > 1:
+        rows = rows.filter(lambda *_: True)
     validation = rows.take(VALIDATION_ROWS).batch(8)
     history = model.fit(
         rows.batch(8), validation_data=validation, epochs=2, callbacks=list(callbacks), verbose=0
@@ -82,6 +86,7 @@ def run_case(name, strategy, callbacks=()):
         f"evaluate {key}": value for key, value in model.evaluate(validation, return_dict=True, verbose=0).items()
     }
     result |= {f"weight {n}": v for n, v in enumerate(np.concatenate([np.ravel(w) for w in model.get_weights()]))}
+    result["iterations"] = model.optimizer.iterations.numpy()
     result["predicted"] = tf.nest.flatten(model.predict(arrays[0], verbose=0))[0].ravel()[-1]
     return model, {key: float(value) for key, value in result.items()}
 

@@ -130,18 +130,25 @@ def _make_function(original: Any, model: Any, step: Callable[[Any], Any]) -> Any
         # These logs only feed progress bars. Each epoch's are summed over workers from the metrics themselves.
         return strategy.experimental_local_results(strategy.run(on_replica, args=(data,)))[0]
 
-    def on_next(batches: Any) -> Any:
-        return on_batch(next(batches))
+    # Two graphs: in one, the ops that need no data, such as counting a step, would run even when none is left.
+    traced_next = tf.function(lambda batches: next(batches), autograph=False)
+    traced_steps: list[tuple[Any, Any]] = []
 
-    # Traced on the iterator, not on a batch: a worker that retraced alone would wait for its peers forever.
-    from_iterator = on_next if model.run_eagerly else tf.function(on_next, autograph=False)
+    def traced_step(spec: Any) -> Any:
+        """Traced on the dataset's shapes, not a batch's: a worker that retraced alone would wait forever."""
+        for known, traced in traced_steps:
+            if known == spec:
+                return traced
+        traced_steps.append((spec, tf.function(on_batch, input_signature=[spec], autograph=False)))
+        return traced_steps[-1][1]
 
     def function(batches: Any) -> Any:
         logs = None
-        run = from_iterator if isinstance(batches, tf.distribute.DistributedIterator) else on_next
+        eager = model.run_eagerly or not isinstance(batches, tf.distribute.DistributedIterator)
+        fetch, run = (next, on_batch) if eager else (traced_next, traced_step(batches.element_spec))
         for _ in range(model.steps_per_execution):
             try:
-                logs = run(batches)
+                logs = run(fetch(batches))
             except (tf.errors.OutOfRangeError, StopIteration):
                 if logs is None:
                     raise StopIteration from None
