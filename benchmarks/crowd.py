@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import time
 
 import grpc
@@ -54,25 +55,23 @@ async def _client(worker, config, address):
             )
 
         async def beat():
+            interval = random.Random(worker).uniform(0, config["seconds"])  # Machines do not start in step.
             while True:
-                await asyncio.sleep(1)
-                await call("heartbeat", alive=[worker], dead={})
+                await asyncio.sleep(interval)
+                interval = (await call("heartbeat", alive=[worker], dead={}))["interval"]
 
         beating = asyncio.create_task(beat())
-        while (reply := await call("ask", worker=worker, known_space=3))["answer"] != "stop":
-            if reply["answer"] == "trial":
-                began = time.time()
-                await asyncio.sleep(config["seconds"])
-                spans.append((began, time.time()))
-                reports = [{"step": 0, "metrics": {"loss": workloads.objective(**reply["values"])}}]
-                await call(
-                    "finish",
-                    worker=worker,
-                    trial=reply["trial"],
-                    attempt=reply["attempt"],
-                    outcome="completed",
-                    reports=reports,
-                )
+        reply = {"answer": "wait"}
+        while reply["answer"] != "stop":
+            if reply["answer"] == "wait":
+                reply = await call("ask", worker=worker, known_space=3)
+                continue
+            began = time.time()
+            await asyncio.sleep(config["seconds"])
+            spans.append((began, time.time()))
+            reports = [{"step": 0, "metrics": {"loss": workloads.objective(**reply["values"])}}]
+            lease = {"worker": worker, "trial": reply["trial"], "attempt": reply["attempt"]}
+            reply = (await call("finish", **lease, outcome="completed", reports=reports, known_space=3))["next"]
         beating.cancel()
         await call("leave", worker=worker)
     return spans

@@ -87,7 +87,7 @@ def idle():
 
 
 def many_clients():
-    return {"ours": busy_percent(crowd.run(500, 2000, 10), 500)}
+    return {"ours": busy_percent(crowd.run(500, 5000, 10), 500)}
 
 
 def bayesian():

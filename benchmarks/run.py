@@ -71,7 +71,7 @@ ROWS = {
         ("CPU of a waiting worker", f"{m['ours']:.1f}% of a core", "", "None (under 0.5%)", m["ours"] < 0.5)
     ],
     "many_clients": lambda m: [
-        ("Busy share, 500 light clients, 2,000 trials of 10 s", f"{m['ours']:.1f}%", "", "95%", m["ours"] >= 95)
+        ("Busy share, 500 light clients, 5,000 trials of 10 s", f"{m['ours']:.1f}%", "", "95%", m["ours"] >= 95)
     ],
     "bayesian": lambda m: [
         (

@@ -135,8 +135,8 @@ def train(config, model_dir):
     rows, ends = np.random.RandomState(0).rand(512, 256).astype("float32"), []
     clock = tf_keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     data = tf.data.Dataset.from_tensors((rows, rows[:, :1])).repeat()
-    model.fit(data, steps_per_epoch=500, epochs=4, callbacks=[clock], verbose=0)
-    dump(config, "step", seconds=(ends[-1] - ends[0]) / 1500)
+    model.fit(data, steps_per_epoch=200, epochs=6, callbacks=[clock], verbose=0)
+    dump(config, "step", seconds=float(np.median(np.diff(ends))) / 200)
     model.save_weights(os.path.join(model_dir, "weights"))
 
 

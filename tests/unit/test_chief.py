@@ -26,6 +26,16 @@ def test_a_silent_worker_loses_its_trial_and_a_busy_one_keeps_it(tmp_path):
     assert silent.score == 5.0
 
 
+@pytest.mark.parametrize(
+    ("workers", "lease", "seconds"), [(4, 60, 1), (4, 2, 0.4), (500, 60, 10), (500, 10, 2), (1000, 60, 12)]
+)
+def test_a_crowd_beats_less_often_but_five_times_in_a_lease(tmp_path, workers, lease, seconds):
+    chief = Driver(tmp_path, search=Search(lease_timeout=lease)).chief
+    for number in range(workers):
+        chief.enrol(f"w{number}/1")
+    assert chief.beat_interval == seconds
+
+
 def test_a_chief_that_was_itself_frozen_blames_no_worker(tmp_path):
     search = Driver(tmp_path)
     search.ask("a/1")

@@ -101,7 +101,7 @@ def test_a_slow_suggestion_delays_no_heartbeat_and_no_acknowledgement(tmp_path, 
     waiting = ThreadPoolExecutor(1).submit(served.client.call, "ask", {**ASK, "worker": "b/1"})
     assert served.oracle.is_thinking.wait(30)
 
-    assert served.client.call("heartbeat", {"alive": ["a/1"], "dead": {}}) == {"revoked": []}
+    assert served.client.call("heartbeat", {"alive": ["a/1"], "dead": {}}) == {"revoked": [], "interval": 1.0}
     assert served.client.call("finish", report("a/1", "0", 1)) == {"accepted": True}
     assert any(b'"finished"' in file.read_bytes() for file in tmp_path.glob("journal/*.json"))
     assert not waiting.done()

@@ -21,6 +21,13 @@ from tfx_flock.settings.work import Search
 MAX_LOST_LEASES = 20
 """Pre-emption is not the trial's fault, but a trial that always takes its machine down must end too."""
 
+_BEATS_PER_SECOND = 50
+
+
+def beat_interval(workers: int, lease_timeout: float) -> float:
+    """A crowd beats less often, or the chief would do little else. Each lease still sees five beats."""
+    return min(max(1.0, workers / _BEATS_PER_SECOND), lease_timeout / 5)
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -61,6 +68,10 @@ class Chief:
     def awaits_space(self) -> bool:
         """Whether the first trial may still declare hyperparameters that later ones should vary."""
         return self.rules.space_may_grow and bool(self.ledger.trials) and not self._space_revealed
+
+    @property
+    def beat_interval(self) -> float:
+        return beat_interval(len(self.workers), self.rules.search.lease_timeout)
 
     def record(self, event: Event) -> None:
         event["time"] = self._clock()

@@ -14,6 +14,7 @@ from typing import NoReturn
 import psutil
 
 from tfx_flock.processes.children import is_stopped
+from tfx_flock.search.chief import beat_interval
 from tfx_flock.search.client import ChiefUnreachable, Client
 from tfx_flock.storage import Location
 
@@ -27,20 +28,21 @@ def beat(address: str, token: str, roster: Location, lease_timeout: float) -> No
     The roster holds `alive`, a list of worker ids with their process ids, and `dead`, ids with causes.
     """
     client = Client(address, token, lease_timeout)
-    interval = min(1.0, lease_timeout / 5)
+    interval = beat_interval(1, lease_timeout)
     reported: dict[str, str] = {}
     next_beat = 0.0
     while True:
         known = roster.read_json()
         if known["dead"] != reported or time.monotonic() >= next_beat:
-            next_beat = time.monotonic() + interval
+            sent = time.monotonic()
+            next_beat = sent + interval
             alive = [worker for worker, pid in known["alive"] if not is_stopped(pid)]
             dead = {worker: cause for worker, cause in known["dead"].items() if worker not in reported}
             with contextlib.suppress(ChiefUnreachable):
-                revoked = client.call("heartbeat", {"alive": alive, "dead": dead}, patience=3 * interval)["revoked"]
-                reported = known["dead"]
+                reply = client.call("heartbeat", {"alive": alive, "dead": dead}, patience=3 * interval)
+                reported, next_beat = known["dead"], sent + reply["interval"]
                 for worker, pid in known["alive"]:
-                    if worker in revoked:
+                    if worker in reply["revoked"]:
                         _kill_sibling(pid)
         time.sleep(_LOOK_SECONDS)
 

@@ -27,7 +27,7 @@ Message = dict[str, Any]
 
 _TICK_SECONDS = 0.2
 _FAREWELL_SECONDS = 60.0
-_PRESENT_SECONDS = 3.0
+_PRESENT_BEATS = 3
 _AT_ONCE_SECONDS = 0.05
 
 
@@ -88,8 +88,8 @@ class Server:
         self._dispatch()
         # A tuner's `on_search_end` may still ask for the best trials.
         deadline = loop.time() + _FAREWELL_SECONDS
-        workers = self._chief.workers
-        while loop.time() < deadline and set(workers.present(_PRESENT_SECONDS)) - workers.revoked:
+        workers, within = self._chief.workers, _PRESENT_BEATS * max(1.0, self._chief.beat_interval)
+        while loop.time() < deadline and set(workers.present(within)) - workers.revoked:
             self._someone_left.clear()
             await _wait(self._someone_left.wait(), _TICK_SECONDS)
         await loop.run_in_executor(oracle_thread, self._session.close)
@@ -221,7 +221,7 @@ class Server:
         revoked = self._chief.heartbeat(request["alive"], request["dead"])
         if request["dead"]:
             self._changed()
-        return {"revoked": revoked}
+        return {"revoked": revoked, "interval": self._chief.beat_interval}
 
     async def _on_leave(self, request: Message) -> Message:
         self._chief.leave(request["worker"])

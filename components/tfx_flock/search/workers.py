@@ -14,6 +14,9 @@ class Workers:
         self.revoked: set[str] = set()
         """Workers that may still be running a trial that is no longer theirs."""
 
+    def __len__(self) -> int:
+        return len(self._heard)
+
     def enrol(self, worker: str) -> str | None:
         """Returns the worker that this one replaces, if any."""
         slot = worker.partition("/")[0]
