@@ -8,7 +8,12 @@ import statistics
 import subprocess
 from pathlib import Path
 
-os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3", PYTHONPATH=str(Path(__file__).parent.parent))
+os.environ.update(
+    NO_GCE_CHECK="true",
+    PYTHONWARNINGS="ignore::FutureWarning",
+    TF_CPP_MIN_LOG_LEVEL="3",
+    PYTHONPATH=str(Path(__file__).parent.parent),
+)
 
 from benchmarks import measures
 from tests.support import warm

@@ -136,7 +136,7 @@ def train(config, model_dir):
     clock = tf_keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
     data = tf.data.Dataset.from_tensors((rows, rows[:, :1])).repeat()
     model.fit(data, steps_per_epoch=200, epochs=6, callbacks=[clock], verbose=0)
-    dump(config, "step", seconds=float(np.median(np.diff(ends))) / 200)
+    dump(config, "step", seconds=float(min(np.diff(ends))) / 200)  # Noise only ever adds time.
     model.save_weights(os.path.join(model_dir, "weights"))
 
 

@@ -112,7 +112,7 @@ def test_ten_thousand_trials_can_be_sorted_paged_and_filtered(browser, show):
     ledger = search(10_000)
     assert show(ledger) == {"history", "curves", "importance", "timeline", "parallel"}
     assert browser.find_element(By.ID, "best-title").text == f"Best trial: {ledger.best.id}"
-    assert "nothing left to try" in browser.find_element(By.ID, "ending").text
+    assert "it reached max_trials" in browser.find_element(By.ID, "ending").text
     assert column(browser, 0) == [trial.id for trial in ledger.ranked()[:50]]
 
     for _ in range(2):
@@ -143,6 +143,19 @@ def test_users_text_stays_text(browser, show):
 
 def test_the_parameter_that_decides_the_score_is_the_most_important():
     assert next(iter(axes.importances(search(200)))) == "rate"
+
+
+def test_a_search_that_pruned_nearly_everything_still_shows_what_mattered():
+    ledger = search(60, outcomes=["completed"] + ["pruned"] * 29)
+    assert [trial.status.value for trial in axes.standings(ledger)] == ["completed"] * 2 + ["pruned"] * 58
+    assert next(iter(axes.importances(ledger))) == "rate"
+
+
+def test_a_parameter_that_was_hardly_ever_active_matters_little():
+    ledger = search(40)
+    for number, trial in enumerate(ledger.ranked()[-2:]):
+        trial.values["momentum"] = 0.5 + number / 10
+    assert axes.importances(ledger)["momentum"] < 0.05
 
 
 def test_tensorboard_reads_one_schema_with_the_conditional_column(tmp_path):

@@ -134,7 +134,7 @@ function drawImportance() {
   const top = data.importances.slice(0, 12).reverse();
   const bars = { type: "bar", orientation: "h", x: top.map(([, share]) => share), y: top.map((_, index) => index), marker: { color: COLOURS.completed }, hoverinfo: "x" };
   const layout = { xaxis: { title: "share (Optuna's PED-ANOVA)", tickformat: ".0%" }, yaxis: { tickvals: bars.y, ticktext: top.map(([name]) => label(name)), ticklabelstandoff: 6, showgrid: false } };
-  return plot("importance", top.length ? [bars] : [], layout, "This needs five completed trials that differ.");
+  return plot("importance", top.length ? [bars] : [], layout, "This needs five scored trials that differ.");
 }
 
 function drawTimeline() {
@@ -187,8 +187,8 @@ function drawParallel() {
     // Coloured by rank, and drawn worst first, so that the best lie on top.
     line: { color: scores.map((_, rank) => -rank).reverse(), colorscale: [[0, "#dfe3e8"], [0.75, "#9dbcf0"], [1, "#0b3d91"]] },
   }] : [];
-  const drawn = plot("parallel", traces, { height: 340, margin: { l: 70, r: 60, t: 50, b: 20 } }, "This needs two completed trials that differ.");
-  if (drawn) element("p", `The best ${scores.length} completed trials; darker is better. Drag along an axis to filter.`, byId("parallel").parentNode).className = "note";
+  const drawn = plot("parallel", traces, { height: 340, margin: { l: 70, r: 60, t: 50, b: 20 } }, "This needs two scored trials that differ.");
+  if (drawn) element("p", `The best ${scores.length} trials; darker is better, and pruned ones rank last. Drag along an axis to filter.`, byId("parallel").parentNode).className = "note";
   return drawn;
 }
 

@@ -58,12 +58,12 @@ def _data(ledger: Ledger, title: str, failure: str | None) -> dict[str, Any]:
                 "attempts": attempts,
             }
         )
-    lines = ranked[:MAX_LINES]
+    lines = axes.standings(ledger)[:MAX_LINES]
     has_front = len(ledger.objective["parts"]) > 1
     return {
         "title": title,
         "summary": state,
-        "ending": ledger.ended and summary.explain(ledger.ended["reason"]),
+        "ending": ledger.ended and summary.ending(state),
         "failure": (ledger.ended or {}).get("error") or failure,
         "names": names,
         "errors": list(errors),

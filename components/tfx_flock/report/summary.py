@@ -34,7 +34,10 @@ def summarise(ledger: Ledger, now: float) -> dict[str, Any]:
     }
 
 
-def explain(reason: str) -> str:
+def ending(summary: dict[str, Any]) -> str:
+    reason: str = summary["end_reason"]
+    if reason == "completed" and done(summary) == summary["max_trials"]:
+        return "it reached max_trials"
     return _REASONS.get(reason, reason)
 
 
@@ -49,7 +52,7 @@ def one_line(summary: dict[str, Any]) -> str:
     if summary["best"]:
         parts.append(f"best {summary['objective']} {summary['best']['score']:.5g}")
     if summary["end_reason"]:
-        parts.append(f"ended: {explain(summary['end_reason'])}")
+        parts.append(f"ended: {ending(summary)}")
     else:
         parts.append(f"{summary['busy_workers']}/{summary['workers']} workers busy")
     if summary["seconds_left"] is not None:
