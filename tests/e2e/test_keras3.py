@@ -28,6 +28,7 @@ def test_two_workers_give_the_weights_and_metrics_of_one_process(step, monkeypat
     served = tf.saved_model.load(str(step.output("model") / "Format-Serving"))
     np.testing.assert_allclose(served.serve(cases.TOKENS), model(cases.TOKENS), atol=1e-5)
 
+    assert [noted["loss"] for noted in step.noted("uneven")] == pytest.approx([2.5, 2.5])
     assert [noted["word"] in noted["message"] for noted in step.noted("refused")] == [True] * 2 * len(cases.REFUSED)
     for folder in ("one", "many"):
         first, second = (noted["seen"] for noted in step.noted("read") if noted["folder"] == folder)

@@ -91,6 +91,23 @@ def run_case(name, strategy, callbacks=()):
     return model, {key: float(value) for key, value in result.items()}
 
 
+def endless_then_uneven(strategy):
+    """The loss of rows 0 to 5, of which one worker holds five, after a call on data that never ends."""
+
+    def rows(numbers):
+        column = tf.constant(numbers, tf.float32)[:, None]
+        return tf.data.Dataset.from_tensor_slices((column, column)).batch(2)
+
+    with strategy.scope():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="zeros")])
+        model.compile(loss="mae")
+    shards = [[0, 1, 2, 3, 4], [5]]
+    endless = strategy.distribute_datasets_from_function(lambda _: rows([0, 1, 2]).repeat())
+    uneven = strategy.distribute_datasets_from_function(lambda context: rows(shards[context.input_pipeline_id]))
+    model.evaluate(endless, steps=1, verbose=0)
+    return model.evaluate(uneven, steps=9, verbose=0)
+
+
 def run_fn(fn_args):
     config = fn_args.custom_config
     strategy, name = tf.distribute.MultiWorkerMirroredStrategy(), tfx_flock.cluster.current().name
@@ -98,6 +115,7 @@ def run_fn(fn_args):
         model, result = run_case(case, strategy)
         note(config, "case", name=name, case=case, result=result)
     model.export(fn_args.serving_model_dir)
+    note(config, "uneven", loss=endless_then_uneven(strategy))
     for word, build in REFUSED.items():
         with strategy.scope():
             refused = build()

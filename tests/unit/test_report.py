@@ -158,6 +158,16 @@ def test_a_parameter_that_was_hardly_ever_active_matters_little():
     assert axes.importances(ledger)["momentum"] < 0.05
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("choices", [(1, 2, 3), ("a", "b")])
+def test_a_decisive_choice_outranks_numbers_that_change_nothing(choices, seed):
+    ledger, chance = search(60, outcomes=["completed"]), random.Random(seed)
+    for trial in ledger.trials.values():
+        trial.values = {"choice": chance.choice(choices), "x": chance.random(), "y": chance.random()}
+        trial.score = choices.index(trial.values["choice"]) + chance.random() / 10
+    assert next(iter(axes.importances(ledger))) == "choice"
+
+
 def test_tensorboard_reads_one_schema_with_the_conditional_column(tmp_path):
     ledger = search(10)
     hparams.write(ledger, Location.of(tmp_path))

@@ -33,7 +33,17 @@ def install() -> None:
         return
     from keras.src.losses import loss
     from keras.src.optimizers import base_optimizer
+    from keras.src.trainers.data_adapters.tf_dataset_adapter import TFDatasetAdapter
+    from tensorflow.python.distribute.input_lib import DistributedDatasetsFromFunction
 
+    own_batches = TFDatasetAdapter.num_batches.fget
+    TFDatasetAdapter.num_batches = property(
+        lambda adapter: (
+            _most_batches(adapter._dataset._strategy, own_batches(adapter))
+            if isinstance(adapter._dataset, DistributedDatasetsFromFunction)
+            else own_batches(adapter)
+        )
+    )
     _wrap(keras.Model, "_maybe_symbolic_build", _build_from_local_batch)
     _wrap(keras.Model, "_make_function", _make_function)
     _wrap(keras.Model, "predict", _predict_locally)
@@ -69,7 +79,10 @@ def _only_in_step(replacement: Callable[..., Any], original: Callable[..., Any],
 
 
 def _is_multi_worker(model: Any) -> bool:
-    strategy = model.distribute_strategy
+    return _spans_workers(model.distribute_strategy)
+
+
+def _spans_workers(strategy: Any) -> bool:
     return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy) and strategy.extended._in_multi_worker_mode()
 
 
@@ -96,6 +109,14 @@ def _refusal(model: Any) -> str | None:
     if any(layer.activity_regularizer for layer in model._flatten_layers()):
         return "an activity_regularizer is scaled wrongly across workers. Call add_loss with a mean over the batch"
     return None
+
+
+def _most_batches(strategy: Any, own: int | None) -> int | None:
+    """Workers that make their own datasets must take the same number of steps, or they wait for each other."""
+    if not _spans_workers(strategy):
+        return own
+    counts = strategy.gather(strategy.run(lambda: tf.constant([-1 if own is None else own], tf.int64)), axis=0).numpy()
+    return None if counts.min() < 0 else int(counts.max())
 
 
 def _build_from_local_batch(original: Any, model: Any, iterator: Any = None, data_batch: Any = None) -> Any:
@@ -131,7 +152,8 @@ def _make_function(original: Any, model: Any, step: Callable[[Any], Any]) -> Any
         return strategy.experimental_local_results(strategy.run(on_replica, args=(data,)))[0]
 
     # Two graphs: in one, the ops that need no data, such as counting a step, would run even when none is left.
-    traced_next = tf.function(lambda batches: next(batches), autograph=False)
+    # TensorFlow would reuse a fetch from endless data for data that ends, where workers must agree on when.
+    traced_next = {ends: tf.function(lambda batches: next(batches), autograph=False) for ends in (False, True)}
     traced_steps: list[tuple[Any, Any]] = []
 
     def traced_step(spec: Any) -> Any:
@@ -144,8 +166,9 @@ def _make_function(original: Any, model: Any, step: Callable[[Any], Any]) -> Any
 
     def function(batches: Any) -> Any:
         logs = None
-        eager = model.run_eagerly or not isinstance(batches, tf.distribute.DistributedIterator)
-        fetch, run = (next, on_batch) if eager else (traced_next, traced_step(batches.element_spec))
+        fetch, run = next, on_batch
+        if isinstance(batches, tf.distribute.DistributedIterator) and not model.run_eagerly:
+            fetch, run = traced_next[bool(batches._enable_get_next_as_optional)], traced_step(batches.element_spec)
         for _ in range(model.steps_per_execution):
             try:
                 logs = run(fetch(batches))

@@ -13,7 +13,6 @@ from tfx_flock.search.ledger import Ledger, Trial, TrialStatus
 
 MIN_TRIALS_FOR_IMPORTANCE = 5
 _MAX_TRIALS_FOR_IMPORTANCE = 1000
-_BINS = 5
 
 
 @dataclass(frozen=True)
@@ -69,14 +68,12 @@ def importances(ledger: Ledger) -> dict[str, float]:
     import optuna
 
     distributions: dict[str, optuna.distributions.BaseDistribution] = {}
-    columns = {}
     for axis in varied:
-        categories = _categories(axis)
-        column = columns[axis.name] = categories or [position or 0.0 for position in axis.positions]
+        given = sorted({position for position in axis.positions if position is not None})
         distributions[axis.name] = (
-            optuna.distributions.CategoricalDistribution(sorted(set(column)))
-            if categories
-            else optuna.distributions.FloatDistribution(min(column), max(column))
+            optuna.distributions.CategoricalDistribution(given)
+            if axis.labels
+            else optuna.distributions.FloatDistribution(given[0], given[-1])
         )
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -86,26 +83,15 @@ def importances(ledger: Ledger) -> dict[str, float]:
             study = optuna.create_study(direction="minimize")
             places: dict[tuple[TrialStatus, float | None], int] = {}
             for index, trial in enumerate(trials):
-                params = {name: column[index] for name, column in columns.items()}
+                params = {axis.name: axis.positions[index] for axis in varied if axis.positions[index] is not None}
+                active = {name: distributions[name] for name in params}
                 # PED-ANOVA reads only the order, in which a pruned trial never beats a completed one.
                 place = places.setdefault((trial.status, trial.score), index)
-                study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=place))
-            # The default, the best tenth, is a single trial in a small search.
+                study.add_trial(optuna.trial.create_trial(params=params, distributions=active, value=place))
+            # The default, the best tenth, is mostly noise in a small search.
             evaluator = optuna.importance.PedAnovaImportanceEvaluator(
-                target_quantile=min(0.5, max(0.1, 5 / len(trials)))
+                target_quantile=min(0.5, max(0.1, 15 / len(trials)))
             )
             return dict(optuna.importance.get_param_importances(study, evaluator=evaluator))
     finally:
         optuna.logging.set_verbosity(verbosity)
-
-
-def _categories(axis: Axis) -> list[float] | None:
-    """None for a continuous axis. As numbers, many trials on one value would look like a sharp optimum."""
-    given = sorted({position for position in axis.positions if position is not None})
-    if axis.labels or len(given) <= _BINS:
-        bins = {position: place for place, position in enumerate(given)}
-    elif None in axis.positions:
-        bins = {position: place * _BINS // len(given) for place, position in enumerate(given)}
-    else:
-        return None
-    return [-1.0 if position is None else float(bins[position]) for position in axis.positions]
