@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Replicas on the emulator start the `python` that PATH gives.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-vertex test test-browser test-image test-kubernetes test-wheel bench chaos lint
+.PHONY: install demo demo-vertex image test test-browser test-image test-kubernetes test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -15,7 +15,10 @@ demo: install
 demo-vertex: install
 	$(BIN)/python pipelines/penguin/pipeline.py --backend vertex --emulate --out out/penguin-vertex
 
-test-image:
+image:
+	scripts/build-image.sh
+
+test-image: image
 	scripts/test-image.sh
 
 test: install
