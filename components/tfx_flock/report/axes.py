@@ -31,8 +31,7 @@ def standings(ledger: Ledger) -> list[Trial]:
         for trial in ledger.trials.values()
         if trial.status is TrialStatus.PRUNED and trial.score is not None and math.isfinite(trial.score)
     ]
-    pruned.sort(key=lambda trial: trial.score or 0.0, reverse=ledger.objective["direction"] == "max")
-    return ledger.ranked() + pruned
+    return ledger.ranked() + ledger.best_first(pruned)
 
 
 def axes(ledger: Ledger, trials: Sequence[Trial]) -> list[Axis]:

@@ -57,7 +57,7 @@ class Agenda:
                 chief.end("completed")
             return []
         # With no worker to ask, the oracle is asked anyway: the search may have nothing left to try.
-        if is_quiet and not chief.workers.present(math.inf):
+        if is_quiet and len(chief.workers) == 0:
             return [self._oracle.propose]
         wanted = idle_workers + self._lookahead() - len(ledger.waiting)
         # The first trial may change the space for the rest.

@@ -93,10 +93,12 @@ class Ledger:
     def is_better(self, score: float, than: float) -> bool:
         return score > than if self.objective["direction"] == "max" else score < than
 
+    def best_first(self, trials: Iterable[Trial]) -> list[Trial]:
+        return sorted(trials, key=lambda trial: trial.score or 0.0, reverse=self.objective["direction"] == "max")
+
     def ranked(self) -> list[Trial]:
         """Completed trials, best first."""
-        completed = [trial for trial in self.trials.values() if trial.status is TrialStatus.COMPLETED]
-        return sorted(completed, key=lambda trial: trial.score or 0.0, reverse=self.objective["direction"] == "max")
+        return self.best_first(trial for trial in self.trials.values() if trial.status is TrialStatus.COMPLETED)
 
     def pareto_front(self) -> list[Trial]:
         """The completed trials that no other beats on one objective without losing on another."""
