@@ -18,7 +18,7 @@ def reference(keras):
 
     from tfx_flock.compat import autograph
 
-    autograph.skip_tf_keras()
+    autograph.skip_libraries()
     return pytest.approx(linear.reference(keras), abs=1e-5)
 
 

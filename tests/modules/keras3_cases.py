@@ -64,8 +64,6 @@ CASES = {
 }
 REFUSED = {
     "gradient_accumulation_steps": lambda: classifier(optimizer=keras.optimizers.SGD(gradient_accumulation_steps=2)),
-    "activity_regularizer": lambda: classifier(layers=[dense(3, activity_regularizer="l2")]),
-    "jit_compile": lambda: classifier(jit_compile=True),
 }
 
 
@@ -119,9 +117,6 @@ def run_fn(fn_args):
     for word, build in REFUSED.items():
         with strategy.scope():
             refused = build()
-        if word == "jit_compile" and not refused.jit_compile:
-            note(config, "refused", word=word, message="Keras 3.16 turns jit_compile off by itself")
-            continue
         try:
             refused.fit(X, LABELS, verbose=0)
         except tfx_flock.ConfigError as error:

@@ -4,6 +4,8 @@ import json
 import os
 import time
 
+import numpy as np
+
 
 def note(config, kind, **fields):
     with open(os.path.join(config["notes"], f"{kind}.jsonl"), "a") as file:
@@ -24,3 +26,10 @@ def wait_for(config, what, seconds=120):
     while not os.path.exists(os.path.join(config["notes"], what)):
         assert time.monotonic() < deadline, f"{what} never appeared"
         time.sleep(0.02)
+
+
+def save_result(fn_args, result):
+    """Stands for the model."""
+    os.makedirs(fn_args.serving_model_dir, exist_ok=True)
+    with open(os.path.join(fn_args.serving_model_dir, "result.json"), "w") as file:
+        json.dump(result, file, default=lambda array: np.array(array).tolist())

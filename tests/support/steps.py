@@ -7,6 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 from tfx.types import standard_artifacts as types
 
+from tests.support import stock
 from tfx_flock import TrainerExecutor, TunerExecutor
 from tfx_flock.search import journal
 from tfx_flock.search.journal import journal_of
@@ -56,7 +57,7 @@ class Steps:
         given = self._properties(module, config, flock_search=search)
         if parallel:
             given["tune_args"] = json.dumps({"num_parallel_trials": parallel})
-        TunerExecutor().Do(self.inputs, self.outputs, {**given, **dict(properties)})
+        self._execute("tuner", TunerExecutor, {**given, **dict(properties)})
         return json.loads((self.output("tuner_results") / "tuner_results.json").read_text())
 
     def train(self, module, replicas=None, properties=(), **config):
@@ -66,7 +67,20 @@ class Steps:
         }
         self.state = Location.of(self.root / f".flock/{self.execution}")
         given = self._properties(module, config, flock_replicas=replicas)
-        TrainerExecutor().Do(self.inputs, self.outputs, {**given, **dict(properties)})
+        self._execute("trainer", TrainerExecutor, {**given, **dict(properties)})
+
+    def stock(self, legacy_keras=False):
+        """The same steps on the same inputs, through the stock executors."""
+        twin = _StockSteps(self.root / "stock")
+        twin.inputs, twin.legacy_keras = self.inputs, legacy_keras
+        return twin
+
+    def result(self):
+        """What the module wrote as its model."""
+        return json.loads((self.output("model") / "Format-Serving/result.json").read_text())
+
+    def _execute(self, _kind, executor, properties):
+        executor().Do(self.inputs, self.outputs, properties)
 
     def in_background(self, method, *args, **kwargs):
         return ThreadPoolExecutor(1).submit(method, *args, **kwargs)
@@ -96,3 +110,9 @@ class Steps:
             "custom_config": json.dumps({"notes": str(self.notes), **config}),
             **{key: value.to_json() for key, value in {**settings, "flock_backend": self.backend}.items() if value},
         }
+
+
+class _StockSteps(Steps):
+    def _execute(self, kind, _executor, properties):
+        given = {key: value for key, value in properties.items() if value and key != "tune_args"}
+        stock.execute(kind, self.inputs, self.outputs, given, self.root / "work", self.legacy_keras)

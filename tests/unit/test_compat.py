@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from keras_tuner.src.engine import metrics_tracking
 from tensorflow.python.autograph.impl import conversion
 
-from tfx_flock.compat import autograph, hyperparameters, keras3_multiworker, metric_history
+from tfx_flock.compat import autograph, hyperparameters, metric_history
+from tfx_flock.compat.multiworker import steps, wire
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.floats(-9, 9)), min_size=1, max_size=4), st.sampled_from([min, max]))
@@ -36,13 +37,13 @@ def test_a_quick_copy_is_equal_and_independent():
 
 
 def test_autograph_leaves_tf_keras_alone():
-    autograph.skip_tf_keras()
+    autograph.skip_libraries()
     assert conversion.is_allowlisted(tf_keras.Model.train_step)
 
 
 def test_an_untested_keras_is_refused_on_several_workers_only(monkeypatch):
     model = keras.Sequential()
     monkeypatch.setattr(keras, "__version__", "3.99.0")
-    assert keras3_multiworker._refusal(model) is None
-    monkeypatch.setattr(keras3_multiworker, "_is_multi_worker", lambda model: True)
-    assert "this is 3.99.0" in keras3_multiworker._refusal(model)
+    assert steps.refusal(model) is None
+    monkeypatch.setattr(wire, "spans_workers", lambda model: True)
+    assert "this is 3.99.0" in steps.refusal(model)

@@ -31,7 +31,7 @@ def preload() -> None:
     try:
         importlib.import_module("tensorflow").keras.Model  # noqa: B018 (settles the lazy `tf.keras`)
         importlib.import_module("tfx.v1")
-        importlib.import_module("tfx_flock.compat.autograph").skip_tf_keras()
+        importlib.import_module("tfx_flock.compat.autograph").skip_libraries()
     finally:
         gc.freeze()
         gc.enable()

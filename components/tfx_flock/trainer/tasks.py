@@ -14,7 +14,8 @@ import tensorflow as tf
 from tfx.dsl.io import fileio
 
 from tfx_flock import cluster
-from tfx_flock.compat import collectives, exit_handlers, filesystems, keras3_multiworker, trainer_args
+from tfx_flock.compat import exit_handlers, filesystems, multiworker, trainer_args
+from tfx_flock.compat.multiworker.joining import Membership
 from tfx_flock.errors import ConfigError, JobError
 from tfx_flock.settings.work import Replicas
 from tfx_flock.steps import user_code
@@ -44,7 +45,9 @@ def train(task: Task) -> Ending:
     vertex_logs = os.environ.get(_TENSORBOARD_VARIABLE)
     if vertex_logs:
         os.environ[_TENSORBOARD_VARIABLE] = fn_args.model_run_dir
-    keras3_multiworker.install()
+    if task.has_peers:
+        multiworker.install()
+    membership = Membership() if task.has_peers and not replicas.parameter_servers else None
     run_fn = user_code.function(task.invocation.properties, "run_fn")
     with (
         mirrored(fn_args.model_run_dir, vertex_logs if is_chief else None),
@@ -58,13 +61,15 @@ def train(task: Task) -> Ending:
         progress.flush()
         if not Location.of(fn_args.serving_model_dir).names() and not os.path.isfile(fn_args.serving_model_dir):
             raise JobError("run_fn returned without a model. It must save one to fn_args.serving_model_dir.")
-        if replicas.workers > 1 and not replicas.parameter_servers and not collectives.are_configured():
+        if membership and not membership.has_trained_together:
             task.run.notice(
                 "separate-models",
-                f"WARNING: run_fn made no multi-worker strategy, so it trained {replicas.workers} SEPARATE MODELS, "
+                f"WARNING: run_fn ran no step under a multi-worker strategy, so it trained {replicas.workers} SEPARATE MODELS, "
                 "and only the chief's is kept. Build the model inside `with tfx_flock.training.strategy().scope():`.",
             )
     task.run.signal(f"done.{task.details['generation']}.{task.name}")
+    if membership:
+        membership.join()
     # TensorFlow takes a peer's exit for a failure, so all stay until the supervisors stop them.
     threading.Event().wait()
     return Ending.DONE

@@ -17,12 +17,12 @@ def strategy() -> Any:
     """
     import tensorflow as tf
 
-    from tfx_flock.compat import keras3_multiworker
+    from tfx_flock.compat import multiworker
 
     view = cluster.current()
     if view.role != "evaluator" and view.size > 1:
         os.environ["TF_CONFIG"] = view.tf_config() or ""
-        keras3_multiworker.install()
+        multiworker.install()
         if "ps" in view.addresses:
             return tf.distribute.ParameterServerStrategy(tf.distribute.cluster_resolver.TFConfigClusterResolver())
         return tf.distribute.MultiWorkerMirroredStrategy()

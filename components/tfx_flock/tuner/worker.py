@@ -14,7 +14,7 @@ import psutil
 import tensorflow as tf
 import threadpoolctl
 
-from tfx_flock.compat import keras3_multiworker
+from tfx_flock.compat import multiworker
 from tfx_flock.compat import tuner as compat
 from tfx_flock.oracles.proxy import OracleProxy, Retire
 from tfx_flock.search.client import ChiefUnreachable, Client
@@ -40,7 +40,7 @@ def work(task: Task) -> Ending:
     client = Client(task.details["address"], task.invocation.token, search.startup_timeout)
     group = Group(client)
     if task.has_peers:
-        keras3_multiworker.install()
+        multiworker.install()
         group = SynchronousGroup(client, tf.distribute.MultiWorkerMirroredStrategy(), task.details["is_leader"])
     user = user_tuner.build(task)
     if group.strategy is not None:

@@ -1,0 +1,232 @@
+"""Finds out how the numbers that a step reduces by hand combine across replicas.
+
+The step is run on a few rows, and on two unequal parts of them. A number that is the parts' weighted mean, or
+their sum, can be combined exactly. One that is neither, such as the root of a mean, cannot. Only the ops that
+those numbers need are run, so no variable changes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import re
+import sysconfig
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import op_callbacks
+
+from tfx_flock.compat.multiworker import wire
+from tfx_flock.compat.multiworker.batches import row_count, with_rows
+from tfx_flock.compat.multiworker.share import Plan, Share
+
+_MAX_ROWS = 11
+_GRADIENT = "differentiated loss"
+_STAND_IN = 0.01
+"""For a value that is the whole batch's already. Small, so that it hides no other term."""
+_LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]))
+
+Numbers = dict[str, float]
+Trace = Callable[[Callable[[Any], Share], Any], list[Share]]
+"""Traces the step on a batch, with a share of the given kind for each local replica, and returns those."""
+
+
+class Inexact(Exception):
+    """Several workers cannot give one process's result. The message names the number at fault."""
+
+
+class _WrittenForReplicas(Exception):
+    pass
+
+
+class Probe(Share):
+    """Stands where a share would, and keeps each number instead of combining it."""
+
+    def __init__(self, data: Any, plan: Plan) -> None:
+        super().__init__(data, plan)
+        self.visible_replicas = min(self.visible_replicas, 2)  # One for each part.
+        self.numbers: dict[str, Any] = {}
+        self.places: dict[str, str] = {}
+
+    def all_reduce(self, values: Any) -> Any:
+        return values
+
+    def total(self, part: Any) -> Any:
+        return part
+
+    def combine(self, category: str, value: Any, is_sum: bool = False) -> Any:
+        name, is_local = self._name(category), self.is_local(value)
+        # What a metric has accumulated is no part of this batch, and reading it needs the other workers.
+        if is_local or not category.startswith("logged"):
+            self.numbers[name], self.places[name] = tf.cast(value, tf.float64), _place_in_user_code()
+        return self.settled(value) if is_local else value
+
+    def settled(self, value: Any) -> Any:
+        return tf.cast(_STAND_IN, value.dtype)
+
+    def on_whole_batch(self, function: Callable[..., Any], arguments: Any, *, once: bool = False) -> Any:
+        args, kwargs = tf.nest.map_structure(self._gather, arguments)
+        if once:
+            return None
+        # Only the result's type matters, and the function may need to run eagerly.
+        with self.as_one_replica(suspended=True), contextlib.suppress(Exception):
+            return function(*args, **kwargs)
+        return tf.constant(0.0)
+
+    def gradients(self, differentiate: Callable[[Any], Any], target: Any, sources: Any) -> Any:
+        self.combine(_GRADIENT, sum(tf.reduce_sum(tf.cast(part, tf.float32)) for part in tf.nest.flatten(target)))
+        zeros = tf.nest.map_structure(lambda source: tf.zeros(source.shape, source.dtype), sources)
+        self.summed_gradients += tf.nest.flatten(zeros)
+        return zeros
+
+    def _gather(self, rows: Any) -> Any:
+        return super()._gather(rows) if tf.is_tensor(rows) and rows.shape.rank == 0 else rows
+
+
+def find_plan(trace: Trace, batch: Any, spec: Any) -> Plan:
+    """`batch` holds some rows, and `spec` describes a replica's batches.
+
+    Raises:
+        Inexact: unless the user has accepted that.
+    """
+    if not (count := int(row_count(batch))):
+        return Plan()
+    count, rows = min(max(count, 3), _MAX_ROWS), tf.data.Dataset.from_tensor_slices(batch).repeat()
+
+    def numbers(runner: _Runner, start: int, stop: int) -> Numbers:
+        return runner.run(next(iter(rows.skip(start).batch(stop - start))))
+
+    alone, misfits = _Runner(trace, Plan(), spec), []
+    try:
+        wanted, again = numbers(alone, 0, count), numbers(alone, 0, count)
+        if not all(_is_close(value, [again[name]], alone.tolerance / 10) for name, value in wanted.items()):
+            raise ValueError("It draws random numbers inside a tf.function of its own.")
+        for runner in (alone, _Runner(trace, Plan(sums_loss=True), spec)):
+            cuts = {cut / count: (numbers(runner, 0, cut), numbers(runner, cut, count)) for cut in {1, count * 2 // 3}}
+            plan, misfit = _fit(wanted, cuts, runner.plan.sums_loss, alone.tolerance)
+            if misfit is None:
+                return plan
+            misfits.append((plan, misfit))
+    except _WrittenForReplicas:
+        return Plan(sums_loss=True)
+    # A misfit in a log says less about how the step was written than one in its loss.
+    plan, misfit = min(misfits, key=lambda pair: (pair[1].startswith(_GRADIENT), not pair[0].sums_loss))
+    if wire.must_be_exact():
+        raise Inexact(f"the {misfit.rpartition(' ')[0]}{alone.places[misfit]} is neither a mean nor a sum over rows")
+    return plan
+
+
+def _fit(
+    wanted: Numbers, cuts: dict[float, tuple[Numbers, Numbers]], sums_loss: bool, tolerance: float
+) -> tuple[Plan, str | None]:
+    """The best plan of this kind, and the name of a number that it cannot combine, if any.
+
+    `cuts` holds the numbers of two parts, by the first part's fraction of the rows.
+    """
+    plan, misfits = Plan(sums_loss), []
+    for name, value in wanted.items():
+        pairs = [(fraction, first[name], second[name]) for fraction, (first, second) in cuts.items()]
+        is_mean = all(_is_close(value, [a * fraction, b * (1 - fraction)], tolerance) for fraction, a, b in pairs)
+        is_sum = all(_is_close(value, [a, b], tolerance) for _, a, b in pairs)
+        if name.startswith(_GRADIENT):
+            fits = is_sum if sums_loss else is_mean
+        else:
+            fits, plan.is_sum[name] = is_mean or is_sum, is_sum and not is_mean
+        if not fits:
+            misfits.append(name)
+    return plan, min(misfits, key=lambda name: not name.startswith(_GRADIENT), default=None)
+
+
+def _is_close(value: float, terms: list[float], tolerance: float) -> bool:
+    return not math.isfinite(value) or abs(value - sum(terms)) <= tolerance * sum(map(abs, terms))
+
+
+class _Runner:
+    """Gives a step's numbers for a batch."""
+
+    def __init__(self, trace: Trace, plan: Plan, spec: Any) -> None:
+        self.plan, self._trace, self._spec = plan, trace, spec
+        self._functions: dict[int | None, Any] = {}
+        self.places: dict[str, str] = {}
+        self.tolerance = 1e-3
+
+    def run(self, batch: Any) -> Numbers:
+        if not self._functions:
+            with contextlib.suppress(Exception):  # The step may need to know its batch's size.
+                self._functions[None] = self._build(None)
+        rows = None if None in self._functions else int(row_count(batch))
+        if rows not in self._functions:
+            self._functions[rows] = self._build(rows)
+        tensors = [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
+        return {name: float(value) for name, value in self._functions[rows](*tensors).items()}
+
+    def _build(self, rows: int | None) -> Any:
+        spec = tf.nest.map_structure(lambda leaf: with_rows(leaf, rows), self._spec)
+        flat = [part for leaf in tf.nest.flatten(spec) if hasattr(leaf, "shape") for part in _components(leaf)]
+        probes: list[Any] = []
+
+        def step(*tensors: Any) -> None:
+            graph, remaining = tf.compat.v1.get_default_graph(), iter(tensors)
+            batch = tf.nest.map_structure(
+                lambda leaf: (
+                    tf.nest.map_structure(lambda _: next(remaining), leaf, expand_composites=True)
+                    if hasattr(leaf, "shape")
+                    else None
+                ),
+                spec,
+            )
+            graph.name = "check"  # tf_keras takes a "wrapped_function" for TensorFlow 1 code.
+            callback = functools.partial(_make_telling, graph)
+            op_callbacks.add_op_callback(callback)
+            try:
+                with tf.variable_creator_scope(_refuse_variable):
+                    probes.extend(self._trace(lambda data: Probe(data, self.plan), batch))
+            finally:
+                op_callbacks.remove_op_callback(callback)
+
+        wrapped = tf.compat.v1.wrap_function(step, flat)
+        self.places = probes[0].places
+        function = wrapped.prune(wrapped.graph.inputs[: len(flat)], probes[0].numbers)
+        operations = function.graph.get_operations()
+        if any(operation.type.startswith("Collective") for operation in operations):
+            raise _WrittenForReplicas
+        if any(out.dtype in (tf.float16, tf.bfloat16) for operation in operations for out in operation.outputs):
+            self.tolerance = 3e-2
+        return function
+
+
+def _refuse_variable(_create: Any, **options: Any) -> None:
+    """The other workers would have to make it too."""
+    raise ValueError(f"It makes the variable {options.get('name')!r} anew.")
+
+
+def _make_telling(root: Any, kind: str, inputs: Any, _attrs: Any, outputs: Any, graph: Any = None, **_: Any) -> Any:
+    """Gives every row the same random numbers, and no weight the value 0, at which a mean equals a sum."""
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    if graph is not root or len(outputs) != 1:  # A nested function's trace outlives this one.
+        return None
+    (output,) = outputs
+    if kind in ("RandomShuffle", "StatelessShuffle"):
+        return [inputs[0]]
+    if kind == "ReadVariableOp" and output.dtype.is_floating:
+        return [tf.where(tf.equal(output, 0), tf.cast(_STAND_IN, output.dtype), output)]
+    if re.fullmatch(r"(Stateless)?RandomUniformInt(V2)?", kind):
+        return [tf.zeros_like(output) + inputs[-2]]
+    if re.search(r"Random(Uniform|Normal|StandardNormal|Gamma|Poisson|Binomial)|TruncatedNormal|Multinomial", kind):
+        return [tf.zeros_like(output) + tf.cast(0.9, output.dtype)]
+    return None
+
+
+def _components(spec: Any) -> list[Any]:
+    return list(tf.nest.flatten(spec, expand_composites=True))
+
+
+def _place_in_user_code() -> str:
+    frames = [frame for frame in traceback.extract_stack() if not frame.filename.startswith((*_LIBRARIES, "<"))]
+    frames = [frame for frame in frames if "__autograph_generated" not in frame.filename]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""

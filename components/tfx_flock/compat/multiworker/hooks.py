@@ -1,0 +1,273 @@
+"""Where Keras 3, tf_keras and TensorFlow are made to use the running step's `Share`. Outside one, nothing changes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+import tf_keras
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.distribute import values as distributed_values
+
+from tfx_flock.compat.multiworker.share import Share, can_gather
+from tfx_flock.compat.patching import wrap, wrapped
+from tfx_flock.errors import ConfigError
+
+SUPPORTED_KERAS = ((3, 12), (3, 16))
+_MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
+_COMPARE_ROWS = ("dice", "tversky", "circle")
+"""Keras's own losses that are not a function of each row alone."""
+
+
+def is_supported_keras() -> bool:
+    version = tuple(int(part) for part in keras.__version__.split(".")[:2])
+    return keras.backend.backend() == "tensorflow" and SUPPORTED_KERAS[0] <= version <= SUPPORTED_KERAS[1]
+
+
+def install() -> None:
+    _hook(tf.GradientTape, "gradient", _gradient)
+    _hook(tf.distribute.ReplicaContext, "all_reduce", _all_reduce)
+    for owner in (distribute_lib.StrategyBase, distribute_lib.ReplicaContextBase):
+        owner.num_replicas_in_sync = property(wrapped(owner.num_replicas_in_sync.fget, _visible_replicas))
+    wrap(distributed_values.SyncOnReadVariable, "read_value", _read_value)
+    _install_in_tf_keras()
+    if is_supported_keras():
+        _install_in_keras()
+
+
+def _install_in_keras() -> None:
+    from keras.src.backend.tensorflow.optimizer import TFOptimizer
+    from keras.src.losses import loss
+
+    _hook(keras.losses.Loss, "__call__", _loss)
+    _hook(loss, "reduce_values", _reduce_values)
+    _hook(loss, "apply_mask", _apply_mask)
+    _hook(loss, "unscale_loss_for_distribution", _unscale)
+    _hook(keras.layers.Layer, "add_loss", _add_loss)
+    _hook(keras.metrics.Mean, "update_state", functools.partial(_track, is_summed=False))
+    _hook(keras.metrics.Sum, "update_state", functools.partial(_track, is_summed=True))
+    _hook(keras.metrics.MeanMetricWrapper, "update_state", _update_metric)
+    wrap(keras.metrics.Metric, "__init__", _construct_metric)
+    wrap(TFOptimizer, "_all_reduce_sum_gradients", _aggregate)
+
+
+def _install_in_tf_keras() -> None:
+    from tf_keras.src.engine import compile_utils
+    from tf_keras.src.metrics import base_metric
+    from tf_keras.src.utils import losses_utils
+
+    _hook(tf_keras.losses.Loss, "__call__", _loss)
+    wrap(tf_keras.losses.Loss, "_get_reduction", _get_reduction)
+    _hook(compile_utils.LossesContainer, "__call__", lambda share, call, *a, **k: share.as_written(lambda: call(*a, **k)))
+    _hook(losses_utils, "reduce_weighted_loss", _reduce_weighted_loss)
+    _hook(losses_utils, "apply_valid_mask", _apply_valid_mask)
+    _hook(tf_keras.layers.Layer, "add_loss", _add_loss)
+    _hook(base_metric.Reduce, "update_state", _track_in_tf_keras)
+    _hook(tf_keras.metrics.MeanMetricWrapper, "update_state", _update_metric)
+    wrap(tf_keras.metrics.Metric, "__new__", _make_tf_keras_metric)
+    wrap(tf_keras.optimizers.Optimizer, "aggregate_gradients", _aggregate)
+    wrap(tf_keras.optimizers.legacy.Optimizer, "_aggregate_gradients", _aggregate)
+
+
+def _hook(owner: object, name: str, replacement: Callable[..., Any]) -> None:
+    """Inside a step, `replacement(share, original, ...)` is called instead."""
+
+    def choose(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        share = Share.current()
+        return replacement(share, original, *args, **kwargs) if share else original(*args, **kwargs)
+
+    wrap(owner, name, choose)
+
+
+def _is_builtin(code: object) -> bool:
+    return str(getattr(code, "__module__", "")).startswith(("keras.", "tf_keras."))
+
+
+def _visible_replicas(original: Callable[..., int], owner: object) -> int:
+    share = Share.in_thread()
+    return share.visible_replicas if share else original(owner)
+
+
+# Gradients
+
+
+def _gradient(
+    share: Share, original: Any, tape: Any, target: Any, sources: Any, output_gradients: Any = None, *a: Any, **k: Any
+) -> Any:
+    if output_gradients is not None or not all(hasattr(source, "assign") for source in tf.nest.flatten(sources)):
+        return original(tape, target, sources, output_gradients, *a, **k)  # Such as a penalty on input gradients.
+    return share.gradients(lambda weights: original(tape, target, sources, weights, *a, **k), target, sources)
+
+
+def _all_reduce(share: Share, original: Any, context: Any, reduce_op: Any, value: Any, options: Any = None) -> Any:
+    """A step that sums its own gradients finds that done."""
+    summed = set(map(id, share.summed_gradients))
+    if all(id(leaf) in summed for leaf in tf.nest.flatten(value)):
+        return value
+    return original(context, reduce_op, value, options)
+
+
+def _aggregate(original: Any, optimizer: Any, grads_and_vars: Any) -> Any:
+    if Share.stepping is None:
+        return original(optimizer, grads_and_vars)
+    if not Share.stepping.summed_gradients:
+        raise ConfigError(
+            "Several workers cannot give one process's result here: the optimizer got gradients that no "
+            "tf.GradientTape made in train_step itself. Call tape.gradient there, outside any nested tf.function."
+        )
+    return list(grads_and_vars)
+
+
+# Losses
+
+
+def _loss(share: Share, original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+    if loss.reduction in (None, "none"):
+        return original(loss, *args, **kwargs)
+    function = getattr(loss, "fn", loss.call)
+    is_by_row = _is_builtin(loss.call) and _is_builtin(function) and function.__name__ not in _COMPARE_ROWS
+
+    def compute() -> Any:
+        if not share.is_local((args, kwargs)) or not (is_by_row or can_gather((args, kwargs))):
+            with share.as_one_replica(suspended=True):
+                return original(loss, *args, **kwargs)
+        if is_by_row:
+            return share.settled(original(loss, *args, **kwargs))
+        return share.settled(share.on_whole_batch(functools.partial(original, loss), (args, kwargs)))
+
+    return share.as_written(compute)
+
+
+def _get_reduction(original: Any, loss: Any) -> Any:
+    """tf_keras refuses a mean under a strategy, as it would be one replica's."""
+    if Share.in_thread() is None:
+        return original(loss)
+    return _MEANS[0] if loss.reduction == "auto" else loss.reduction
+
+
+def _mean(share: Share, values: Any, count: Any) -> Any:
+    wide = tf.float64 if values.dtype == tf.float64 else tf.float32
+    whole = share.total(tf.stack([tf.reduce_sum(tf.cast(values, wide)), tf.cast(count, wide)]))
+    return tf.cast(tf.math.divide_no_nan(whole[0], whole[1]), values.dtype)
+
+
+def _positions_per_valid(share: Share, mask: Any, dtype: Any) -> Any:
+    whole = share.total(tf.stack([tf.cast(tf.size(mask), tf.float32), tf.reduce_sum(tf.cast(mask, tf.float32))]))
+    return tf.cast(tf.math.divide_no_nan(whole[0], whole[1]), dtype)
+
+
+def _reduce_values(share: Share, original: Any, values: Any, sample_weight: Any = None, reduction: str = _MEANS[0]) -> Any:
+    if reduction == "sum":
+        return share.total(tf.reduce_sum(values))
+    if reduction not in _MEANS:
+        return original(values, sample_weight, reduction)
+    by_weight = reduction == "mean_with_sample_weight" and sample_weight is not None
+    if by_weight and sample_weight.shape.rank == 0:
+        return tf.math.divide_no_nan(share.total(tf.reduce_sum(values)), sample_weight)
+    return _mean(share, values, tf.reduce_sum(sample_weight) if by_weight else tf.size(values))
+
+
+def _reduce_weighted_loss(share: Share, original: Any, values: Any, reduction: str = _MEANS[0]) -> Any:
+    return _reduce_values(share, lambda *_: original(values, reduction), values, None, reduction)
+
+
+def _apply_mask(share: Share, original: Any, sample_weight: Any, mask: Any, dtype: Any, reduction: str) -> Any:
+    weights = original(sample_weight, mask, dtype, "sum")
+    return weights * _positions_per_valid(share, mask, dtype) if mask is not None and reduction in _MEANS[:2] else weights
+
+
+def _apply_valid_mask(share: Share, original: Any, losses: Any, sample_weight: Any, mask: Any, reduction: Any) -> Any:
+    return _apply_mask(
+        share, lambda *_: original(losses, sample_weight, mask, "sum"), sample_weight, mask, losses.dtype, reduction
+    )
+
+
+def _unscale(share: Share, _original: Any, loss: Any) -> Any:
+    return share.combine("loss", loss, is_sum=share.visible_replicas > 1) if loss.shape.rank == 0 else loss
+
+
+def _add_loss(share: Share, original: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def combine(loss: Any) -> Any:
+        if not isinstance(loss, tf.Tensor):
+            return loss
+        loss = tf.reduce_sum(loss) if isinstance(layer, keras.layers.Layer) else loss  # As Keras 3 does later.
+        return share.combine("added loss", loss) if loss.shape.rank == 0 else loss
+
+    args, kwargs = tf.nest.map_structure(combine, (args, kwargs))
+    return original(layer, *args, **kwargs)
+
+
+# Metrics
+
+
+def _track(share: Share, original: Any, metric: Any, values: Any, sample_weight: Any = None, *, is_summed: bool) -> Any:
+    if not tf.is_tensor(values) and tf.nest.is_nested(values):
+        return original(metric, values, sample_weight)
+    values = values if tf.is_tensor(values) else tf.convert_to_tensor(values)
+    if values.shape.rank == 0:
+        values = share.combine(f"value tracked by the metric {metric.name!r}", values)
+        if is_summed and not (tf.is_tensor(sample_weight) and share.is_local(sample_weight)):
+            values = tf.cast(values, metric.dtype) / share.replicas  # Every replica adds it.
+    return original(metric, values, sample_weight)
+
+
+def _track_in_tf_keras(share: Share, original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+    return _track(share, original, metric, values, sample_weight, is_summed=metric.reduction.value == "sum")
+
+
+def _update_metric(share: Share, original: Any, metric: Any, *args: Any, **kwargs: Any) -> Any:
+    """A user's metric may be any function of a batch, so one replica computes it on all the rows."""
+    if (_is_builtin(original) and _is_builtin(metric._fn) and _is_by_row(metric._fn)) or not can_gather((args, kwargs)):
+        return original(metric, *args, **kwargs)
+    return share.on_whole_batch(functools.partial(original, metric), (args, kwargs), once=True)
+
+
+def _is_by_row(function: Any) -> bool:
+    return getattr(function, "__name__", "") not in _COMPARE_ROWS
+
+
+def _construct_metric(original: Any, metric: Any, *args: Any, **kwargs: Any) -> None:
+    _hook_metric_class(type(metric))
+    original(metric, *args, **kwargs)
+
+
+def _make_tf_keras_metric(original: Any, kind: type, *args: Any, **kwargs: Any) -> Any:
+    _hook_metric_class(kind)  # First, as each instance binds its own copies of the methods.
+    return original(kind, *args, **kwargs)
+
+
+@functools.cache
+def _hook_metric_class(kind: Any) -> None:
+    if not _is_builtin(kind.update_state):
+        wrap(kind, "update_state", _converted if issubclass(kind, tf_keras.metrics.Metric) else _called)
+        _hook(kind, "update_state", _update_metric)
+    if issubclass(kind, keras.metrics.Metric):
+        _hook(kind, "result", _result)
+
+
+def _called(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def _converted(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """tf_keras would apply AutoGraph to the user's method, which our wrapper now hides."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(original, autograph.control_status_ctx())(*args, **kwargs)
+
+
+def _result(share: Share, original: Any, metric: Any) -> Any:
+    """Over all replicas, as tf_keras's is."""
+    variables = [variable for variable in metric.variables if variable.aggregation == "sum"]
+    totals = share.all_reduce([tf.convert_to_tensor(variable.value) for variable in variables])
+    with share.as_one_replica(suspended=True), keras.StatelessScope(list(zip(variables, totals, strict=True))):
+        return tf.nest.map_structure(tf.convert_to_tensor, original(metric))
+
+
+def _read_value(original: Any, variable: Any) -> Any:
+    """Upstream refuses this in a metric's `result`, where tf_keras calls it under mixed precision."""
+    if distribute_lib.in_variable_sync_on_read_context():
+        return tf.convert_to_tensor(variable)
+    return original(variable)

@@ -1,0 +1,211 @@
+"""The arithmetic by which one replica's numbers become those of the whole batch.
+
+Keras's losses and metrics are made to give the whole batch's value outright. Any other number that a step
+reduces from its own rows is either a mean or a sum over them, and a `Plan` says which.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from tfx_flock.compat.multiworker.batches import row_count
+
+_MASK = "_keras_mask"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a step was written.
+
+    For one process: its loss is a mean over the rows at hand, and it is told that there is one replica.
+    With `sums_loss`, for replicas: each computes a part of the loss, and the parts add up.
+    """
+
+    sums_loss: bool = False
+    is_sum: dict[str, bool] = field(default_factory=dict)
+    """For each number that the step has reduced by hand, by its name in `Share.combine`."""
+
+
+class Share:
+    """One replica's part in the step that is being traced, or run eagerly. Each replica has a thread."""
+
+    _thread: ClassVar = threading.local()
+    stepping: ClassVar[Share | None] = None
+    """For the optimizer, which may start threads of its own."""
+
+    def __init__(self, data: Any, plan: Plan) -> None:
+        self._context = tf.distribute.get_replica_context()
+        self.replicas: int = self._context.strategy.extended._num_replicas_in_sync
+        self._replica = int(tf.get_static_value(self._context.replica_id_in_sync_group))
+        self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        self._plan, self._rows = plan, row_count(data)
+        self._inputs = {id(part) for part in tf.nest.flatten(data, expand_composites=True)}
+        self._whole: dict[int, Any] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+        self._fraction_of_rows: Any = None
+        self._is_suspended = False
+        self.visible_replicas = self.replicas if plan.sums_loss else 1
+        self.summed_gradients: list[Any] = []
+        self.has_reduced_by_hand = False
+
+    @classmethod
+    def in_thread(cls) -> Share | None:
+        return getattr(cls._thread, "share", None)
+
+    @classmethod
+    def current(cls) -> Share | None:
+        """None inside a nested function or branch, which not every replica need run, or run again."""
+        share = cls.in_thread()
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        return share if share and not share._is_suspended and graph is share._graph else None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        Share._thread.share = Share.stepping = self
+        try:
+            yield
+        finally:
+            Share._thread.share = None
+
+    @contextlib.contextmanager
+    def as_one_replica(self, suspended: bool = False) -> Iterator[None]:
+        before = self.visible_replicas, self._is_suspended
+        self.visible_replicas, self._is_suspended = 1, suspended
+        try:
+            yield
+        finally:
+            self.visible_replicas, self._is_suspended = before
+
+    def is_local(self, value: Any) -> bool:
+        """Whether `value` depends on this replica's rows, other than through the whole batch's values."""
+        if self._graph is None:
+            return id(value) not in self._whole
+        pending, seen = [part for part in tf.nest.flatten(value, expand_composites=True) if tf.is_tensor(part)], set()
+        while pending:
+            tensor = pending.pop()
+            if id(tensor) in self._inputs:
+                return True
+            if id(tensor) not in self._whole and tf.is_symbolic_tensor(tensor) and tensor.op not in seen:
+                seen.add(tensor.op)
+                pending += tensor.op.inputs
+        return False
+
+    def all_reduce(self, values: Any) -> Any:
+        """The sums over replicas, with no gradient."""
+        own = tf.nest.map_structure(tf.stop_gradient, values)
+        summed = self._context.strategy.extended._replica_ctx_all_reduce(tf.distribute.ReduceOp.SUM, own)
+        return tf.nest.map_structure(tf.stop_gradient, summed)
+
+    def total(self, part: Any) -> Any:
+        """The sum over replicas. Its gradient is exact once `gradients` has weighed and summed it."""
+        return self._mark(self.all_reduce(part) + self._zero_with_gradient_of(part))
+
+    def combine(self, category: str, value: Any, is_sum: bool = False) -> Any:
+        """The whole batch's value of a scalar that the step has reduced from this replica's rows."""
+        is_sum, is_local = self._plan.is_sum.get(self._name(category), is_sum), self.is_local(value)
+        self.has_reduced_by_hand |= is_local
+        if not (is_sum or is_local):
+            return value
+        part = tf.cast(value, tf.float32 if value.dtype != tf.float64 else tf.float64)
+        # A mean over no rows is NaN.
+        part = part if is_sum else tf.math.multiply_no_nan(part, tf.cast(self._fraction(), part.dtype))
+        whole = self.total(part)
+        return self._mark(tf.cast(whole if value.dtype.is_floating else tf.round(whole), value.dtype))
+
+    def settled(self, value: Any) -> Any:
+        """Passes on a value that is the whole batch's."""
+        return self._mark(value)
+
+    def as_written(self, compute: Callable[[], Any]) -> Any:
+        """`compute` gives one process's loss. A step that sums its replicas' losses gets a part of it."""
+        with self.as_one_replica():
+            loss = compute()
+        is_divided = self.visible_replicas > 1 and loss is not None and loss.shape.rank == 0
+        return loss / self.visible_replicas if is_divided else loss
+
+    def on_whole_batch(self, function: Callable[..., Any], arguments: Any, *, once: bool = False) -> Any:
+        """Calls `function` with all replicas' rows. With `once`, on the first replica alone."""
+        args, kwargs = tf.nest.map_structure(self._gather, arguments)
+        with self.as_one_replica(suspended=True):
+            if not once:
+                return function(*args, **kwargs)
+
+            def call() -> None:
+                function(*args, **kwargs)
+
+            # Every replica traces it, as it may make variables, which all must make together.
+            return tf.cond(tf.constant(self._replica == 0), call, lambda: None)
+
+    def gradients(self, differentiate: Callable[[Any], Any], target: Any, sources: Any) -> Any:
+        """The whole batch's gradients, so that clipping and the test for overflow see what one process would."""
+        self.has_reduced_by_hand |= self.is_local(target)
+        weight = tf.constant(1.0) if self._plan.sums_loss else self._fraction()
+        own = differentiate(tf.nest.map_structure(lambda t: tf.ones_like(t) * tf.cast(weight, t.dtype), target))
+        found = [_zero_unless(weight > 0, gradient) for gradient in tf.nest.flatten(own) if gradient is not None]
+        with self.as_one_replica(suspended=True):
+            summed = self._context.all_reduce("SUM", found) if found else []
+        self.summed_gradients += [self._mark(gradient) for gradient in summed]
+        remaining = iter(summed)
+        return tf.nest.map_structure(lambda gradient: None if gradient is None else next(remaining), own)
+
+    def _name(self, category: str) -> str:
+        self._counts[category] += 1
+        return f"{category} {self._counts[category]}"
+
+    def _mark(self, value: Any) -> Any:
+        self._whole |= {id(part): part for part in (value, *tf.nest.flatten(value, expand_composites=True))}
+        return value
+
+    def _fraction(self) -> Any:
+        if self._fraction_of_rows is None:
+            rows = tf.cast(self._rows, tf.float32)
+            self._fraction_of_rows = tf.math.divide_no_nan(rows, self.all_reduce(rows))
+        return self._fraction_of_rows
+
+    def _zero_with_gradient_of(self, part: Any) -> Any:
+        # Every replica differentiates the same whole, each with a weight that its own part must not keep.
+        scale = float(self.replicas) if self._plan.sums_loss else tf.math.reciprocal_no_nan(self._fraction())
+
+        @tf.custom_gradient  # type: ignore[untyped-decorator]
+        def zero(value: Any) -> Any:
+            return tf.zeros_like(value), lambda upstream: upstream * tf.cast(scale, upstream.dtype)
+
+        return zero(part)
+
+    def _gather(self, rows: Any) -> Any:
+        if not (tf.is_tensor(rows) and self.is_local(rows)):
+            return rows
+        if rows.shape.rank == 0:
+            return self.combine("argument", rows)
+        # A sum of arrays that are zero outside each replica's own rows. Shorter sequences are padded.
+        wide = tf.float32 if rows.dtype.is_floating and rows.dtype.size <= 4 else tf.float64
+        replica, shape = self._replica, tf.shape(rows)
+        shapes = tf.cast(
+            self.all_reduce(tf.one_hot(replica, self.replicas, dtype=tf.float64)[:, None] * tf.cast(shape, tf.float64)),
+            tf.int32,
+        )
+        before = tf.concat([[tf.reduce_sum(shapes[:replica, 0])], tf.zeros_like(shape[1:])], 0)
+        after = tf.concat([[tf.reduce_sum(shapes[replica + 1 :, 0])], tf.reduce_max(shapes[:, 1:], 0) - shape[1:]], 0)
+        whole = tf.cast(self.total(tf.pad(tf.cast(rows, wide), tf.stack([before, after], 1))), rows.dtype)
+        whole = self._mark(tf.ensure_shape(whole, tf.TensorShape([None]).concatenate(rows.shape[1:])))
+        if getattr(rows, _MASK, None) is not None:
+            setattr(whole, _MASK, self._gather(getattr(rows, _MASK)))
+        return whole
+
+
+def can_gather(arguments: Any) -> bool:
+    tensors = (leaf for leaf in tf.nest.flatten(arguments) if tf.is_tensor(leaf))
+    return all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in tensors)
+
+
+def _zero_unless(condition: Any, gradient: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    return tf.where(condition, gradient, tf.zeros_like(gradient))

@@ -1,0 +1,135 @@
+"""Training code that several workers must get right, or refuse. `custom_config["cases"]` names functions here."""
+
+import importlib
+import os
+
+import numpy as np
+import tensorflow as tf
+from drawn_training import BATCH, X, Y, dense, rows, with_own_step
+from witness import save_result
+
+
+def fitted(K, strategy, kind=None, layers=lambda: (), data=None, loss="mse", optimizer="sgd", **options):
+    with strategy.scope():
+        hidden = given = K.Input((3,))
+        for layer in [*layers(), dense(K, 1, dtype="float32")]:
+            hidden = layer(hidden)
+        model = (kind or K.Model)(given, hidden)
+        model.compile(optimizer=optimizer, loss=loss, **options)
+    history = model.fit(rows((X, Y)).batch(BATCH) if data is None else data, epochs=2, verbose=0).history
+    return {**history, "weights": np.concatenate([weight.numpy().ravel() for weight in model.trainable_weights])}
+
+
+def overflow_on_one_worker(K, strategy):
+    y = Y.copy()
+    y[0] = 300
+    return fitted(K, strategy, None, lambda: [dense(K, 4, dtype="mixed_float16")], rows((X, y)).batch(BATCH), optimizer=scaled(K, strategy))
+
+
+def scaled(K, strategy):
+    with strategy.scope():
+        return K.mixed_precision.LossScaleOptimizer(K.optimizers.SGD(0.001), initial_scale=2.0**11)
+
+
+def noise_that_does_not_matter(K, strategy):
+    """Dropout and sampling, which the check must not take for a misfit."""
+
+    def find_loss(model, x, y, predicted):
+        noise = tf.random.normal(tf.shape(y)) * tf.cast(tf.random.uniform(tf.shape(y), 1, 9, tf.int32), tf.float32)
+        return tf.reduce_mean(tf.square(y - predicted)) + tf.stop_gradient(tf.reduce_mean(noise + tf.nn.dropout(y, 0.5)))
+
+    return {"weights": fitted(K, strategy, with_own_step(K, find_loss))["weights"]}
+
+
+def penalty_that_starts_at_zero(K, strategy):
+    class Penalty(K.layers.Layer):
+        def call(self, inputs):
+            self.add_loss(0.1 * tf.reduce_sum(tf.square(inputs)))
+            return inputs
+
+    return fitted(K, strategy, layers=lambda: [K.layers.Dense(2, kernel_initializer="zeros"), Penalty()])
+
+
+def decorated_step_that_sums_its_own_gradients(K, strategy):
+    class Decorated(K.Model):
+        @tf.function
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.square(data[1] - self(data[0]))) / BATCH
+            gradients = tf.distribute.get_replica_context().all_reduce("SUM", tape.gradient(loss, self.weights))
+            self.optimizer.apply_gradients(zip(gradients, self.weights, strict=True))
+            return {"own": loss}
+
+    return fitted(K, strategy, Decorated)
+
+
+def gradient_penalty(K, strategy):
+    def find_loss(model, x, y, predicted):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            output = model(x)
+        return tf.reduce_mean(tf.square(y - predicted)) + tf.reduce_mean(tf.square(tape.gradient(output, x)))
+
+    return fitted(K, strategy, with_own_step(K, find_loss), lambda: [dense(K, 4, activation="tanh")])
+
+
+def numpy_in_an_eager_metric(K, strategy):
+    def median_error(y, predicted):
+        return np.median(np.abs(y.numpy() - predicted.numpy()))
+
+    return fitted(K, strategy, metrics=[median_error], run_eagerly=True)
+
+
+def masked_sequences(K, strategy):
+    tokens = np.random.RandomState(0).randint(0, 4, (19, 5)).astype("int32")
+    with strategy.scope():
+        embedding = K.layers.Embedding(4, 3, K.initializers.RandomUniform(seed=1), mask_zero=True)
+        model = K.Sequential([K.Input((5,), dtype="int32"), embedding, dense(K, 4, activation="softmax")])
+
+        def own(y, predicted):
+            return K.losses.sparse_categorical_crossentropy(y, predicted)
+
+        model.compile(K.optimizers.SGD(0.5), "sparse_categorical_crossentropy", metrics=["accuracy", own])
+    return model.fit(rows((tokens, tokens)).batch(BATCH), epochs=2, verbose=0).history
+
+
+def root_of_a_mean(K, strategy):
+    return fitted(K, strategy, with_own_step(K, lambda _, x, y, p: tf.sqrt(tf.reduce_mean(tf.square(y - p)))))
+
+
+def negatives_from_the_batch(K, strategy):
+    def find_loss(_model, _x, _y, predicted):
+        return -tf.reduce_mean(tf.linalg.diag_part(tf.nn.log_softmax(predicted * tf.transpose(predicted))))
+
+    return fitted(K, strategy, with_own_step(K, find_loss))
+
+
+def logged_maximum(K, strategy):
+    class Logging(K.Model):
+        def train_step(self, data):
+            return {**super().train_step(data), "largest": tf.reduce_max(data[0])}
+
+    return fitted(K, strategy, Logging)
+
+
+def damaged_data(K, strategy):
+    return fitted(K, strategy, data=rows((X, Y)).map(lambda x, y: (x * tf.strings.to_number("oops"), y)).batch(BATCH))
+
+
+def divided_by_hand(K, strategy):
+    index = int(strategy.cluster_resolver.task_type == "worker")
+    return fitted(K, strategy, data=rows((X, Y)).shard(2, index).batch(BATCH))
+
+
+def run_fn(fn_args):
+    K = importlib.import_module(fn_args.custom_config["keras"])
+    strategy = tf.distribute.MultiWorkerMirroredStrategy() if "TF_CONFIG" in os.environ else tf.distribute.get_strategy()
+    result = {}
+    for name in fn_args.custom_config["cases"]:
+        try:
+            result[name] = globals()[name](K, strategy)
+        except ValueError as error:
+            if not fn_args.custom_config.get("catch"):
+                raise
+            result[name] = str(error)
+    save_result(fn_args, result)

@@ -1,0 +1,75 @@
+"""What a draw of combinations does not reach: the rows that workers use, and code that is awkward to divide."""
+
+import pytest
+import tensorflow as tf
+
+from tests.parity.test_drawn_training import differences
+from tests.support.steps import write_examples
+from tfx_flock import JobError, Local, Replicas
+
+KERASES = ["keras", "tf_keras"]
+AWKWARD = [
+    "overflow_on_one_worker",
+    "noise_that_does_not_matter",
+    "penalty_that_starts_at_zero",
+    "decorated_step_that_sums_its_own_gradients",
+    "gradient_penalty",
+    "numpy_in_an_eager_metric",
+    "masked_sequences",
+]
+INEXACT = {
+    "root_of_a_mean": "differentiated loss",
+    "negatives_from_the_batch": "differentiated loss",
+    "logged_maximum": "logged value 'largest'",
+}
+
+
+@pytest.mark.parametrize("keras", KERASES)
+def test_an_epoch_uses_each_row_once(step, keras):
+    write_examples(step.root / "examples", range(96))
+    records = list(tf.data.TFRecordDataset(str(step.root / "examples/Split-train/data.gz"), "GZIP").as_numpy_iterator())
+    for name, shard in {"data.gz": records[:70], "more.gz": records[70:90], "rest.gz": records[90:]}.items():
+        with tf.io.TFRecordWriter(str(step.root / "examples/Split-train" / name), "GZIP") as writer:
+            for record in shard:
+                writer.write(record)
+    step.train("row_counts", Replicas(workers=2), keras=keras)
+
+    uses = step.result()
+    assert len(uses) >= 10
+    assert uses == dict.fromkeys(uses, pytest.approx([1] * 96, abs=1e-4))
+
+
+@pytest.mark.parametrize("keras", KERASES)
+def test_awkward_steps_give_one_process_s_result_or_are_refused(step, keras):
+    stock = step.stock()
+    stock.train("awkward_training", keras=keras, cases=AWKWARD)
+    step.train("awkward_training", Replicas(workers=2), keras=keras, cases=[*INEXACT, *AWKWARD], catch=True)
+
+    found = step.result()
+    assert {name: differences(found[name], wanted, 1e-3) for name, wanted in stock.result().items()} == {
+        name: [] for name in AWKWARD
+    }
+    for name, culprit in INEXACT.items():
+        assert f"the {culprit}" in found[name]
+        assert "neither a mean nor a sum" in found[name]
+
+
+def test_a_refusal_can_be_waived(step):
+    step.backend = Local(env={"TFX_FLOCK_EXACT": "0"})
+    step.train("awkward_training", Replicas(workers=2), keras="keras", cases=["root_of_a_mean"])
+    first, second = step.result()["root_of_a_mean"]["own"]
+    assert second < first
+
+
+@pytest.mark.parametrize(
+    ("keras", "case", "cause"),
+    [
+        ("keras", "damaged_data", "could not correctly convert string: oops"),
+        ("tf_keras", "damaged_data", "could not correctly convert string: oops"),
+        ("keras", "divided_by_hand", "dataset is not the chief's"),
+    ],
+)
+def test_trouble_with_data_shows_its_cause(step, keras, case, cause):
+    with pytest.raises(JobError, match=cause) as failure:
+        step.train("awkward_training", Replicas(workers=2), keras=keras, cases=[case])
+    assert "StopIteration" not in str(failure.value)
