@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Replicas on the emulator start the `python` that PATH gives.
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo demo-vertex image test test-browser test-image test-kubernetes test-wheel bench chaos lint
+.PHONY: install demo demo-vertex image test test-parity test-browser test-image test-kubernetes test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -23,6 +23,9 @@ test-image: image
 
 test: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not browser"
+
+test-parity: install
+	$(BIN)/pytest -n 2 --dist worksteal tests/parity
 
 test-browser: install
 	$(BIN)/pytest -m browser tests/unit/test_report.py

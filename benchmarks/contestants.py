@@ -68,6 +68,8 @@ def _keras_tuner_process(config, env):
     workloads.dump(config, "built")
     began = time.time()
     tuner.search(**fit_kwargs)
+    if not config.get("digits"):
+        tuner.meter.close()
     workloads.dump(config, "searched", seconds=time.time() - began)
 
 

@@ -35,7 +35,7 @@ def _side(role, config, address):
         return
     bridge = Bridge(workloads.sleeping_tuner(config, config["notes"]).oracle)
     about = {"run": "r", "data": {}, "workers": config["clients"]}
-    Server(Session(Location.of(config["notes"]), bridge, Rules(Search()), about), TOKEN).run(address, lambda: None)
+    Server(Session(Location.of(config["notes"]), bridge, Rules(Search()), about), TOKEN).run(address, lambda _: None)
 
 
 async def _clients(config, address):

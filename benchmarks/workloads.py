@@ -50,9 +50,6 @@ class SleepingTuner(keras_tuner.Tuner):
         self.meter.trial(int(trial.trial_id))
         return objective(*(trial.hyperparameters[name] for name in "xyz"))
 
-    def on_search_end(self):
-        self.meter.close()
-
 
 def sleeping_tuner(config, directory):
     hp, oracles = keras_tuner.HyperParameters(), keras_tuner.oracles
@@ -122,6 +119,8 @@ def tuner_fn(fn_args):
         atexit.register(
             lambda: dump(config, "chief", cpu=time.process_time() - cpu, memory=process.memory_info().rss - memory)
         )
+    elif not config.get("digits"):
+        atexit.register(tuner.meter.close)
     return types.SimpleNamespace(tuner=tuner, fit_kwargs=fit_kwargs)
 
 

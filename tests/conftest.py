@@ -39,3 +39,12 @@ def step(tmp_path, warm):
     from tests.support.steps import Steps
 
     return Steps(tmp_path)
+
+
+@pytest.fixture
+def mended():
+    """keras-tuner as the chief and the workers see it."""
+    from tfx_flock.tuner import user_tuner
+
+    with user_tuner.keras_tuner_mended():
+        yield

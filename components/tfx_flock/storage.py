@@ -6,6 +6,7 @@ Local paths need no TensorFlow. Any other URI goes through TFX's `fileio`, with 
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import random
@@ -13,7 +14,7 @@ import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -148,17 +149,22 @@ class Location:
             else:
                 self._remote("delete", lambda fileio: fileio.remove(self.uri))
 
-    def clear(self) -> None:
-        """Deletes everything under this prefix."""
-        if not self.is_local:
-            for file in self.files():
-                file.delete()
-            return
-        for child in Path(self.uri).glob("*"):
-            if child.is_dir() and not child.is_symlink():
-                shutil.rmtree(child)
-            else:
-                child.unlink(missing_ok=True)
+    def delete_partials(self) -> None:
+        """Deletes what interrupted writes of this object have left beside it."""
+        if self.is_local:
+            for partial in Path(self.parent.uri).glob(f"{glob.escape(self.name)}.*{_PARTIAL}"):
+                partial.unlink(missing_ok=True)
+
+    def clear(self, keep: Collection[str] = ()) -> None:
+        """Deletes everything under this prefix, but for the paths in `keep`, which are relative to it."""
+        for name in self.names():
+            child, kept = self / name, [path.partition("/")[2] for path in keep if path.partition("/")[0] == name]
+            if self.is_local and not kept and child.is_directory() and not os.path.islink(child.uri):
+                shutil.rmtree(child.uri)
+            elif child.is_directory() and (kept or not self.is_local):
+                child.clear(kept)
+            elif not kept:
+                child.delete()
 
     def _remote(self, verb: str, operation: Callable[[Any], _T]) -> _T:
         from tfx_flock.compat import filesystems

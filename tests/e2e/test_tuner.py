@@ -29,7 +29,7 @@ def test_n_workers_run_at_once_beside_the_chief(step):
     assert not any(map(is_alive, [chief, *workers]))
     assert max(int(trial["threads"]) for trial in step.noted("started")) <= resources.core_count() // 3 + 1
     assert step.run().logs.names() == ["chief.log", "worker-0.log", "worker-1.log", "worker-2.log"]
-    assert [farewell["best"] for farewell in step.noted("farewell")] == [[0.1, 1.1]] * 3
+    assert [farewell["best"] for farewell in step.noted("farewell")] == [[0.1, 1.1]]
 
 
 def test_stock_properties_alone_with_a_dotted_tuner_fn_and_the_users_oracle(step, monkeypatch):

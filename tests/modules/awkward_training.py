@@ -23,7 +23,14 @@ def fitted(K, strategy, kind=None, layers=lambda: (), data=None, loss="mse", opt
 def overflow_on_one_worker(K, strategy):
     y = Y.copy()
     y[0] = 300
-    return fitted(K, strategy, None, lambda: [dense(K, 4, dtype="mixed_float16")], rows((X, y)).batch(BATCH), optimizer=scaled(K, strategy))
+    return fitted(
+        K,
+        strategy,
+        None,
+        lambda: [dense(K, 4, dtype="mixed_float16")],
+        rows((X, y)).batch(BATCH),
+        optimizer=scaled(K, strategy),
+    )
 
 
 def scaled(K, strategy):
@@ -36,7 +43,9 @@ def noise_that_does_not_matter(K, strategy):
 
     def find_loss(model, x, y, predicted):
         noise = tf.random.normal(tf.shape(y)) * tf.cast(tf.random.uniform(tf.shape(y), 1, 9, tf.int32), tf.float32)
-        return tf.reduce_mean(tf.square(y - predicted)) + tf.stop_gradient(tf.reduce_mean(noise + tf.nn.dropout(y, 0.5)))
+        return tf.reduce_mean(tf.square(y - predicted)) + tf.stop_gradient(
+            tf.reduce_mean(noise + tf.nn.dropout(y, 0.5))
+        )
 
     return {"weights": fitted(K, strategy, with_own_step(K, find_loss))["weights"]}
 
@@ -123,7 +132,9 @@ def divided_by_hand(K, strategy):
 
 def run_fn(fn_args):
     K = importlib.import_module(fn_args.custom_config["keras"])
-    strategy = tf.distribute.MultiWorkerMirroredStrategy() if "TF_CONFIG" in os.environ else tf.distribute.get_strategy()
+    strategy = (
+        tf.distribute.MultiWorkerMirroredStrategy() if "TF_CONFIG" in os.environ else tf.distribute.get_strategy()
+    )
     result = {}
     for name in fn_args.custom_config["cases"]:
         try:

@@ -174,7 +174,11 @@ def sequence(K, arrays):
 
 
 INPUTS = {
-    "arrays": lambda K, a: {**dict(zip(("x", "y", "sample_weight"), a, strict=False)), "batch_size": BATCH, "shuffle": False},
+    "arrays": lambda K, a: {
+        **dict(zip(("x", "y", "sample_weight"), a, strict=False)),
+        "batch_size": BATCH,
+        "shuffle": False,
+    },
     "dataset": lambda K, a: {"x": rows(a).batch(BATCH)},
     "seeded shuffle": lambda K, a: {"x": rows(a).shuffle(ROWS, seed=1).batch(BATCH)},
     "whole batches": lambda K, a: {"x": rows(a).batch(BATCH, drop_remainder=True)},
@@ -233,7 +237,9 @@ def train(K, case, strategy):
 
 def run_fn(fn_args):
     K = importlib.import_module(fn_args.custom_config["keras"])
-    strategy = tf.distribute.MultiWorkerMirroredStrategy() if "TF_CONFIG" in os.environ else tf.distribute.get_strategy()
+    strategy = (
+        tf.distribute.MultiWorkerMirroredStrategy() if "TF_CONFIG" in os.environ else tf.distribute.get_strategy()
+    )
     results = []
     for case in fn_args.custom_config["cases"]:
         try:

@@ -90,7 +90,9 @@ def custom_loops(strategy):
             total += tf.ensure_shape(uses(batch), [ROWS])
         return total
 
-    dataset = strategy.experimental_distribute_dataset(tf.data.Dataset.range(ROWS).shuffle(ROWS).batch(19).map(features))
+    dataset = strategy.experimental_distribute_dataset(
+        tf.data.Dataset.range(ROWS).shuffle(ROWS).batch(19).map(features)
+    )
     iterator, step = iter(dataset), tf.function(lambda iterator: uses(next(iterator)))
     return {
         "Python loop": sum(uses(batch) for batch in dataset),

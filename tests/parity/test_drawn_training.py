@@ -36,7 +36,7 @@ def differences(found, wanted, tolerance):
 
 
 @pytest.mark.timeout(120 + 30 * DRAWS)
-@pytest.mark.parametrize(("keras", "workers"), [("keras", 2), ("tf_keras", 3)])
+@pytest.mark.parametrize(("keras", "workers"), [("keras", 3), ("tf_keras", 2)])
 def test_several_workers_give_one_process_s_result(step, monkeypatch, keras, workers):
     monkeypatch.syspath_prepend(MODULES)
     cases = draw(importlib.import_module("drawn_training").CHOICES, f"{SEED} {keras}")

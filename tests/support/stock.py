@@ -62,6 +62,10 @@ def _serve():
 
     tf.keras.Model  # noqa: B018 (a pipeline settles `tf.keras` before Transform sets the variable)
     import tfx.v1  # noqa: F401
+    from tensorflow.python.autograph.core import config
+
+    # Converting tf_keras's own source changes no result, and would take most of the time.
+    config.CONVERSION_RULES = (config.DoNotConvert("tf_keras"), *config.CONVERSION_RULES)
 
     for line in sys.stdin:
         if not (child := os.fork()):

@@ -1,3 +1,4 @@
+import random
 import time
 
 import pytest
@@ -138,13 +139,14 @@ def test_a_superseded_checkpoint_is_deleted_and_the_latest_is_handed_on(tmp_path
     search = Driver(tmp_path)
     search.ask("a/1")
     (tmp_path / "checkpoints").mkdir()
-    for name in ("one.zip", "two.zip", "stale.zip"):
+    users = ["0-9-final.zip", "2024-1-final.zip", "model.zip", "my_model.weights.h5"]
+    for name in ("0-1-step1.zip", "0-1-step2.zip", "0-1-final.zip", *users):
         (tmp_path / "checkpoints" / name).touch()
-    for name in ("one.zip", "two.zip"):
+    for name in ("0-1-step1.zip", "0-1-step2.zip"):
         search.chief.saved({"worker": "a/1", "trial": "0", "attempt": 1, "checkpoint": name})
-    assert search.ask("a/2").checkpoint == "two.zip"
+    assert search.ask("a/2").checkpoint == "0-1-step2.zip"
     search.session.close()
-    assert [file.name for file in (tmp_path / "checkpoints").iterdir()] == ["two.zip"]
+    assert sorted(file.name for file in (tmp_path / "checkpoints").iterdir()) == ["0-1-step2.zip", *users]
 
 
 def test_a_refused_search_does_not_depose_the_running_one(tmp_path):
@@ -182,3 +184,25 @@ def test_a_batch_stops_at_a_refusal_or_a_slow_task():
 
     assert [event for event, _ in work_through([lambda: None, slow])] == [None]
     assert [event for event, _ in work_through([slow, slow])] == [{"event": "slow"}]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_order_in_which_trials_end_never_changes_whether_a_search_fails(tmp_path, seed):
+    chance = random.Random(seed)
+    raises = [chance.random() < 0.55 for _ in range(9)]
+    search = Driver(tmp_path, ListOracle(9))
+    while busy := [worker for worker in ("a/1", "b/1", "c/1", "d/1") if search.ask(worker)]:
+        worker = chance.choice(busy)
+        search.finish(worker, outcome="rejected" if raises[int(search.ledger.leases[worker].id)] else "completed")
+    assert bool(search.chief.failure()) == ("111" in "".join(str(int(each)) for each in raises))
+
+
+@pytest.mark.parametrize(("loss", "reason"), [(0.5, "target_score"), (2.0, "consecutive_failures")])
+def test_later_failures_wait_for_a_trial_that_may_reach_the_target(tmp_path, loss, reason):
+    search = Driver(tmp_path, ListOracle(9), Search(target_score=1.0))
+    search.ask("slow/1")
+    while search.ask("a/1"):
+        search.finish("a/1", outcome="rejected")
+    assert (len(search.ledger.trials), search.ledger.ended) == (4, None)
+    search.finish("slow/1", loss)
+    assert search.ledger.ended["reason"] == reason

@@ -31,6 +31,39 @@ def test_the_stock_arguments_give_the_stock_node(ours, stock):
         }
 
 
+def parameter(name, kind=str):
+    return tfx.dsl.experimental.RuntimeParameter(name=name, ptype=kind)
+
+
+@pytest.mark.parametrize(("ours", "stock"), [(Tuner, tfx.components.Tuner), (Trainer, tfx.components.Trainer)])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"train_args": {"num_steps": parameter("steps", int)}, "eval_args": {"num_steps": 2}},
+        {"train_args": parameter("train"), "module_file": parameter("module")},
+        {"train_args": '{"num_steps": 5}', "eval_args": {"splits": [parameter("split")]}},
+        {"eval_args": tfx.dsl.placeholders.exec_property("train_args")},
+        {"custom_config": parameter("config")},
+        {"custom_config": ["a", "list"]},
+        {
+            "custom_config": {
+                "ai_platform_enable_vertex": True,
+                "ai_platform_vertex_region": parameter("region"),
+                **{f"ai_platform_{kind}_args": {"project": parameter("project")} for kind in ("tuning", "training")},
+            }
+        },
+    ],
+)
+def test_whatever_constructs_a_stock_component_constructs_ours(ours, stock, arguments):
+    made, expected = (sorted(kind(**COMMON | arguments).exec_properties.items()) for kind in (ours, stock))
+    assert repr(made) == repr(expected)
+
+
+def test_the_number_of_parallel_trials_may_be_a_runtime_parameter():
+    arguments = {**COMMON, "tune_args": {"num_parallel_trials": parameter("trials", int)}}
+    assert Tuner(**arguments).exec_properties == tfx.components.Tuner(**arguments).exec_properties
+
+
 def test_settings_travel_apart_from_custom_config():
     tuner = Tuner(**COMMON, backend=Local(timeout=5), search=Search(timeout=3))
     assert json.loads(tuner.exec_properties["custom_config"]) == {"a": [1]}

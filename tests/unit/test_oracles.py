@@ -3,10 +3,13 @@
 import itertools
 import math
 import random
+from decimal import Decimal
 
 import keras_tuner as kt
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.searches import Driver
 from tfx_flock import ConfigError, JournalError
@@ -15,6 +18,7 @@ from tfx_flock.oracles import space
 from tfx_flock.oracles.bridge import Bridge
 from tfx_flock.oracles.optuna_pruner import OptunaPruner
 
+pytestmark = pytest.mark.usefixtures("mended")
 LOSS = kt.Objective("loss", "min")
 
 
@@ -340,3 +344,33 @@ def test_an_unreadable_report_fails_the_trial_and_not_the_chief(tmp_path):
         search.think()
         assert trial.status == "failed"
     assert search.ask("a/1")
+
+
+def stepped(hp):
+    return -hp.Float("dropout", 0.1, 0.3, step=0.1) - hp.Float(
+        "rate", 1e-5, 1e-2, step=10, sampling="log", default=1e-3
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "sampler"),
+    [
+        (kt.oracles.GridSearchOracle, None),
+        (kt.oracles.BayesianOptimizationOracle, None),
+        *((kt.oracles.RandomSearchOracle, sampler) for sampler in (None, "tpe", "qmc", "cmaes", "nsga2")),
+    ],
+)
+def test_a_stepped_space_is_tried_up_to_its_maximum_with_no_point_twice(tmp_path, kind, sampler):
+    run(tmp_path, Bridge(oracle(kind, stepped, max_trials=40, seed=1), sampler), stepped, 2, stop_after=8)
+    search = run(tmp_path, Bridge(oracle(kind, stepped, max_trials=40, seed=1), sampler), stepped, 2, run="run-2")
+    tried = sorted((point["dropout"], point["rate"]) for point in points(search))
+    assert tried == list(itertools.product([0.1, 0.2, 0.3], [1e-5, 1e-4, 1e-3, 1e-2]))
+
+
+@given(st.integers(-20, 20), st.integers(1, 30), st.integers(0, 40), st.integers(0, 4))
+def test_a_stepped_float_has_the_values_of_decimal_arithmetic(start, stride, steps, places):
+    low, step, high = (float(Decimal(number).scaleb(-places)) for number in (start, stride, start + stride * steps))
+    hp = kt.engine.hyperparameters.Float("x", low, high, step=step)
+    values = list(hp.values)
+    assert (len(values), values[0], values[-1]) == (steps + 1, low, high)
+    assert [hp.prob_to_value(hp.value_to_prob(value)) for value in values] == values

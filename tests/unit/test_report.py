@@ -217,7 +217,7 @@ def test_live_progress(tmp_path, is_terminal):
     )
     assert "[[red]Tuner]" in screen.getvalue()
     assert ("\x1b[" in screen.getvalue()) == is_terminal
-    assert is_terminal or screen.getvalue().count("\n") == 2, "plain lines come only now and then"
+    assert is_terminal or screen.getvalue().count("trials done") == 2, "plain lines come only now and then"
 
 
 def test_the_pause_before_a_resumed_run_is_not_search_time(tmp_path):

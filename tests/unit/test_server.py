@@ -40,7 +40,7 @@ class Served:
         )
         self.client = Client(address, "secret", 30)
         server = Server(self.session, "secret")
-        self.running = ThreadPoolExecutor(1).submit(server.run, address, lambda: self.published.append(True))
+        self.running = ThreadPoolExecutor(1).submit(server.run, address, lambda _: self.published.append(True))
 
     def finish_the_search(self):
         self.oracle.gate.set()

@@ -1,6 +1,7 @@
 import dataclasses
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tfx_flock import ConfigError, Local, Replicas, Search
@@ -48,3 +49,9 @@ def test_settings_are_frozen_copies_that_survive_json():
     assert Search.from_json(Search(directory=Path("/x"), timeout=5).to_json()) == Search(directory="/x", timeout=5)
     with pytest.raises(dataclasses.FrozenInstanceError):
         local.timeout = 1
+
+
+def test_numpy_s_numbers_are_taken_for_python_s():
+    search = Search(timeout=np.float32(0.5), max_failed_trials=np.int64(3), target_score=np.array(1))
+    assert search.to_json() == Search(timeout=0.5, max_failed_trials=3, target_score=1).to_json()
+    assert Replicas(workers=np.uint8(2), evaluator=np.True_) == Replicas(workers=2, evaluator=True)

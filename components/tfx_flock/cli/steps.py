@@ -28,7 +28,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
         parser.set_defaults(run=run)
     logs.add_argument("names", nargs="*", metavar="NAME", help="only these processes, such as chief or worker-0")
     logs.add_argument("--tail", type=int, metavar="LINES", help="only the end of each log")
-    report.add_argument("--output", "-o", default="report.html", help="the file to write (default: report.html)")
+    report.add_argument("--output", "-o", help="the file to write (default: report.html)")
 
 
 def _print(arguments: Namespace, value: object, text: str) -> int:
@@ -84,9 +84,11 @@ def _report(arguments: Namespace) -> int:
     from tfx_flock.storage import Location
 
     state, ledger = states.latest_search(arguments.path)
-    step, output = status.describe(state), Location.of(arguments.output)
+    step, output = status.describe(state), Location.of(arguments.output or ".")
     if output.is_directory():
         output /= "report.html"
+        if output.name in output.parent.names() and b"<title>Search report</title>" not in output.read():
+            raise ConfigError(f"{output} exists, and is not a search's report. Name a file with --output.")
     stopped = f"The step was {step['state']}." if step["state"] in ("cancelled", "abandoned") else None
     output.write(page.render(ledger, step["title"], step["error"] or stopped).encode())
     return _print(arguments, {"report": output.uri}, output.uri)

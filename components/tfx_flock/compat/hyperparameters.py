@@ -1,57 +1,83 @@
-"""Gaps in keras-tuner's `HyperParameters`."""
+"""Faults and gaps in keras-tuner's hyperparameters."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras_tuner
 
-_RETRIEVE = keras_tuner.HyperParameters._retrieve
+from tfx_flock.compat.patching import patched, wrapping
 
-
-def keep_namesakes(fill: Callable[[Any], Any] = lambda hp: hp.random_sample()) -> None:
-    """Where two conditions each declare `units`, stock code lets the inactive one delete the value."""
-
-    def ensure_active_values(self: Any) -> None:
-        for hp in self.space:
-            if self.is_active(hp):
-                if hp.name not in self.values:
-                    self.values[hp.name] = fill(hp)
-            elif not self.is_active(hp.name):
-                self.values.pop(hp.name, None)
-
-    keras_tuner.HyperParameters.ensure_active_values = ensure_active_values
+_Float = keras_tuner.engine.hyperparameters.Float
+_ROUNDING = 1e-9
 
 
 @contextlib.contextmanager
-def repeatable_discovery() -> Iterator[None]:
-    """A tuner's constructor explores conditions with unseeded values, so each process could find another space."""
-    keep_namesakes(lambda hp: hp.default)
-    try:
+def mended() -> Iterator[None]:
+    with (
+        _keeping_namesakes(lambda hp: hp.random_sample()),
+        wrapping(_Float, "_get_n_values", _count_steps),
+        wrapping(_Float, "_get_value_by_index", _value_at),
+        wrapping(_Float, "_to_prob_with_step", _locate),
+    ):
         yield
-    finally:
-        keep_namesakes()
 
 
-def copy_quickly() -> None:
-    """The oracle copies its space for every trial, through Keras's serialiser. A definition never changes."""
-
-    def copy(self: Any) -> Any:
-        twin = keras_tuner.HyperParameters()
-        twin._space, twin.values = list(self._space), dict(self.values)
-        twin._hps.update((name, list(namesakes)) for name, namesakes in self._hps.items() if namesakes)
-        return twin
-
-    keras_tuner.HyperParameters.copy = copy
+def repeatable_discovery() -> contextlib.AbstractContextManager[None]:
+    """A tuner's constructor explores conditions with unseeded values, so each process could find another space."""
+    return _keeping_namesakes(lambda hp: hp.default)
 
 
-def on_declaration(listener: Callable[[Any], None]) -> None:
+def watching_declarations(listener: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
     """Shows each `hp.Int(...)` and the like as written. Stock code drops it once the name is known."""
 
-    def retrieve(self: Any, hp: Any) -> Any:
+    def retrieve(original: Any, container: Any, hp: Any) -> Any:
         listener(hp)
-        return _RETRIEVE(self, hp)
+        return original(container, hp)
 
-    keras_tuner.HyperParameters._retrieve = retrieve
+    return wrapping(keras_tuner.HyperParameters, "_retrieve", retrieve)
+
+
+def step_count(hp: Any) -> int:
+    """Of a stepped Int or Float, whose values may be too many to list."""
+    return int(hp._get_n_values())
+
+
+def step_value(hp: Any, index: int) -> Any:
+    return hp._get_value_by_index(index)
+
+
+def _keeping_namesakes(fill: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """Where two conditions each declare `units`, stock code lets the inactive one delete the value."""
+    return patched(keras_tuner.HyperParameters, "ensure_active_values", functools.partialmethod(_fill_active, fill))
+
+
+def _fill_active(container: Any, fill: Callable[[Any], Any]) -> None:
+    for hp in container.space:
+        if container.is_active(hp):
+            if hp.name not in container.values:
+                container.values[hp.name] = fill(hp)
+        elif not container.is_active(hp.name):
+            container.values.pop(hp.name, None)
+
+
+def _count_steps(original: Any, hp: Any) -> int:
+    """Stock code floors, and 0.2 / 0.1 is just under 2, so that the maximum is never tried."""
+    if hp.sampling != "linear":
+        return int(original(hp))
+    return int((hp.max_value - hp.min_value) / hp.step * (1 + _ROUNDING)) + 1
+
+
+def _value_at(original: Any, hp: Any, index: int) -> float:
+    """Rounding could otherwise pass the maximum, or give a second point beside the default."""
+    value: float = original(hp, index)
+    written = (hp.max_value, hp.min_value, hp.default)
+    return next((float(exact) for exact in written if math.isclose(value, exact, rel_tol=_ROUNDING)), value)
+
+
+def _locate(original: Any, hp: Any, value: float) -> float:
+    return float(original(hp, value + hp.step * _ROUNDING if hp.sampling == "linear" else value))

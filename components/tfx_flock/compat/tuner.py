@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
+import itertools
 import math
 import types
 from collections.abc import Iterator
@@ -12,41 +12,63 @@ from typing import Any
 
 import keras
 import keras_tuner
+import tensorflow as tf
 import tf_keras
 from keras_tuner.src.engine import base_tuner, tuner_utils
 
+from tfx_flock.compat.patching import patched, wrapping
+
 BaseTuner = base_tuner.BaseTuner
 SaveBestEpoch = tuner_utils.SaveBestEpoch
+_HOOKS = [name for name in dir(tf_keras.callbacks.Callback) if name.startswith("on_")]
 
 
-@contextlib.contextmanager
-def confined_to(directory: str) -> Iterator[None]:
+def confined_to(directory: str) -> contextlib.AbstractContextManager[None]:
     """Tuners built inside use `directory`, whatever they were given.
 
     The constructor deletes or reloads its directory, so moving a tuner afterwards is too late.
     """
-    original = BaseTuner.__init__
-    signature = inspect.signature(original)
+    numbers = itertools.count()
 
-    @functools.wraps(original)
-    def construct(*args: Any, **kwargs: Any) -> None:
-        call = signature.bind(*args, **kwargs)
-        call.arguments.update(directory=directory, project_name="search")
+    def construct(original: Any, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        call.arguments.update(directory=directory, project_name=f"search-{next(numbers)}")
         original(*call.args, **call.kwargs)
 
-    BaseTuner.__init__ = construct
-    try:
-        yield
-    finally:
-        BaseTuner.__init__ = original
+    return wrapping(BaseTuner, "__init__", construct)
 
 
-def accept_both_kerases(tuner: Any) -> None:
-    """With Keras 3 installed, stock `isinstance` checks reject tf_keras models and histories."""
+@contextlib.contextmanager
+def accepting_both_kerases() -> Iterator[None]:
+    """With Keras 3 installed, stock code rejects tf_keras models and histories, and gives them Keras 3 callbacks."""
     histories = types.SimpleNamespace(History=(keras.callbacks.History, tf_keras.callbacks.History))
-    tuner_utils.keras = types.SimpleNamespace(callbacks=histories)
-    if getattr(type(tuner), "_try_build", None) is keras_tuner.Tuner._try_build:
-        tuner._try_build = functools.partial(_try_build, tuner)
+    with (
+        patched(tuner_utils, "keras", types.SimpleNamespace(callbacks=histories)),
+        patched(keras_tuner.Tuner, "_try_build", _try_build),
+        wrapping(tf_keras.callbacks.CallbackList, "__init__", _list_callbacks),
+    ):
+        yield
+
+
+def without_saving_best_epochs() -> contextlib.AbstractContextManager[None]:
+    return patched(SaveBestEpoch, "_save_model", lambda _: None)
+
+
+def _list_callbacks(original: Any, self: Any, callbacks: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Here and not in `fit`, as a model may override that and drive the callbacks itself."""
+    original(self, [_for_tf_keras(callback) for callback in tf.nest.flatten(callbacks or [])], *args, **kwargs)
+
+
+def _for_tf_keras(callback: Any) -> Any:
+    if not isinstance(callback, keras.callbacks.Callback):
+        return callback
+    # Only hooks that do something: tf_keras slows down for any batch hook.
+    base = keras.callbacks.Callback
+    wanted = [
+        n for n in _HOOKS if n in vars(callback) or getattr(type(callback), n, None) is not getattr(base, n, None)
+    ]
+    methods = {name: staticmethod(getattr(callback, name)) for name in (*wanted, "set_model", "set_params")}
+    return type(type(callback).__name__, (tf_keras.callbacks.Callback,), methods)()
 
 
 def _try_build(tuner: Any, hp: Any) -> Any:

@@ -14,7 +14,6 @@ from typing import Any
 
 import keras_tuner
 
-from tfx_flock.compat import hyperparameters, metric_history
 from tfx_flock.compat import oracle as compat
 from tfx_flock.errors import ConfigError
 from tfx_flock.oracles import samplers, space
@@ -29,6 +28,8 @@ _PLAIN: dict[type, type[samplers.Sampler]] = {
     _ORACLES.BayesianOptimizationOracle: samplers.Bayesian,
 }
 _MAX_STATE_BYTES = 2**16
+_RESULT_COLUMNS = {"trial_id", "score"}
+"""In a warm point beside its values, unless hyperparameters of these names replaced them."""
 
 
 def is_plain(oracle: Any) -> bool:
@@ -60,9 +61,6 @@ class Bridge:
         keep_files: bool = False,
         space_may_grow: bool = False,
     ) -> None:
-        hyperparameters.keep_namesakes()
-        hyperparameters.copy_quickly()
-        metric_history.find_best_quickly()
         self._oracle = oracle
         self._objective = describe_objective(oracle.objective)
         self._initial_space = space.to_entries(oracle.hyperparameters.space)
@@ -172,7 +170,8 @@ class Bridge:
         hps = self._oracle.hyperparameters.space
         names = {hp.name for hp in hps}
         while self._warm and self._warm_left > 0:
-            if self._space_may_grow and not self._oracle.trials and not names.issuperset(self._warm[0]):
+            unknown = set(self._warm[0]) - names - _RESULT_COLUMNS
+            if self._space_may_grow and not self._oracle.trials and unknown:
                 return None  # The first trial may declare the rest.
             point = space.fit_into(hps, self._warm[0]) if names & set(self._warm[0]) else None
             if point is not None and _key(point) not in self._tried:

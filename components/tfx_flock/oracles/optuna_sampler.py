@@ -7,13 +7,14 @@ from typing import Any
 
 import optuna
 
+from tfx_flock.compat import hyperparameters
 from tfx_flock.oracles import samplers, space
 from tfx_flock.search.ledger import Trial, Values
 
 _STATES = optuna.trial.TrialState
 
 
-class OptunaSampler(samplers.Sampler):
+class OptunaSampler(samplers.Distinct):
     def __init__(self, oracle: Any, name: str, directions: dict[str, str]) -> None:
         super().__init__(oracle)
         self._name, self._directions = name, directions
@@ -21,9 +22,12 @@ class OptunaSampler(samplers.Sampler):
         self._running: dict[str, optuna.Trial] = {}
         self._axes: list[_Axis] = []
 
-    def suggest(self, trial_id: str) -> Values:
-        trial = self._running[trial_id] = self._open().ask()
-        return space.walk(self.oracle.hyperparameters.space, lambda position, _: self._axes[position].draw(trial))
+    def suggest(self, trial_id: str) -> Values | None:
+        drawn = self._draw(trial_id)
+        values = self.untried(drawn)
+        if values is not drawn:
+            self._withdraw(trial_id)
+        return values if values is drawn or values is None else self.impose(trial_id, values)
 
     def impose(self, trial_id: str, values: Values) -> Values:
         study, fixed = self._open(), {}
@@ -31,17 +35,24 @@ class OptunaSampler(samplers.Sampler):
             if space.is_active(axis.hp, values) and axis.hp.name in values:
                 fixed[axis.key] = axis.locate(values[axis.hp.name])
         study.enqueue_trial(fixed)
-        self.suggest(trial_id)
+        self._draw(trial_id)
         return values
 
     def replay(self, trial_id: str, values: Values) -> bool:
         # Sampling again moves QMC along its sequence, and rebuilds the generations of CMA-ES and NSGA-II.
         # TPE has no such state, and is the slow one.
-        if self._name == "tpe" or not self.suggest(trial_id).items() <= values.items():
-            if trial_id in self._running:
-                self._open().tell(self._running[trial_id], state=_STATES.FAIL)
+        if self._name == "tpe" or not self._draw(trial_id).items() <= values.items():
+            self._withdraw(trial_id)
             self.impose(trial_id, values)
         return True
+
+    def _draw(self, trial_id: str) -> Values:
+        trial = self._running[trial_id] = self._open().ask()
+        return space.walk(self.oracle.hyperparameters.space, lambda position, _: self._axes[position].draw(trial))
+
+    def _withdraw(self, trial_id: str) -> None:
+        if trial_id in self._running:
+            self._open().tell(self._running.pop(trial_id), state=_STATES.FAIL)
 
     def observe(self, trial: Trial, verdict: dict[str, Any]) -> None:
         study, running = self._open(), self._running.pop(trial.id)
@@ -91,7 +102,7 @@ class _Axis:
         self._is_ranked = bool(hp.step if self._is_numeric else getattr(hp, "ordered", False))
         self._is_arithmetic = self._is_numeric and self._is_ranked and hp.sampling == "linear"
         if self._is_arithmetic:
-            self._count = int((hp.max_value - hp.min_value) // hp.step) + 1
+            self._count = hyperparameters.step_count(hp)
         elif self._is_ranked or not self._is_numeric:
             self._options = list(space.every_value(hp))
             self._options = sorted(self._options) if self._is_ranked else self._options
@@ -101,7 +112,7 @@ class _Axis:
         hp = self.hp
         if self._is_ranked:
             rank = trial.suggest_int(self.key, 0, self._count - 1)
-            return hp.min_value + rank * hp.step if self._is_arithmetic else self._options[rank]
+            return hyperparameters.step_value(hp, rank) if self._is_arithmetic else self._options[rank]
         if not self._is_numeric:
             return trial.suggest_categorical(self.key, self._options)
         suggest: Any = trial.suggest_int if isinstance(hp, space.hp_types.Int) else trial.suggest_float

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import keras_tuner
 
-from tfx_flock.compat import hyperparameters, metric_history
 from tfx_flock.oracles import space
 from tfx_flock.oracles.bridge import describe_objective
 from tfx_flock.search.compatibility import definition, identity
 from tfx_flock.search.ledger import Space
-from tfx_flock.search.messages import MAX_MESSAGE_CHARACTERS
+from tfx_flock.search.messages import MAX_MESSAGE_CHARACTERS, MAX_REQUEST_BYTES, encode
 
 _Trial = keras_tuner.engine.trial.Trial
 _OUTCOMES = {"COMPLETED": "completed", "FAILED": "rejected"}
@@ -54,9 +54,7 @@ class OracleProxy:
         """Whether `create_trial` will follow `end_trial` at once, with no user code between them."""
         self._next: dict[str, Any] = _WAIT
         self.between_trials: Callable[[], None] = lambda: None
-        hyperparameters.keep_namesakes()
-        metric_history.find_best_quickly()
-        hyperparameters.on_declaration(self._notice)
+        self.on_stop: Callable[[], None] = lambda: None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_local":
@@ -94,6 +92,7 @@ class OracleProxy:
         if reply["answer"] == "retire":
             raise Retire
         if reply["answer"] == "stop":
+            self.on_stop()
             return _Trial(self.get_space(), trial_id="", status="STOPPED")
         self._learn(reply["space"])
         self.assignment, self._reports, self._variants = reply, [], []
@@ -109,7 +108,9 @@ class OracleProxy:
             raise ValueError(f"A worker can report only on the trial that it runs, not on {trial_id!r}.")
         if missing := set(self._parts) - set(metrics):
             raise ValueError(f"The objective {sorted(missing)} is not among the trial's metrics: {sorted(metrics)}.")
-        report = {name: float(value) for name, value in metrics.items()}
+        if not 0 <= step <= 2**53:
+            raise ValueError(f"update_trial(step={step!r}): the step must be a whole number from 0.")
+        report = {str(name): float(value) for name, value in metrics.items()}
         self._reports.append({"step": int(step), "metrics": report})
         self._track(self.trial, self._reports[-1])
         self.declare()
@@ -132,6 +133,7 @@ class OracleProxy:
         if trial.message:
             request["message"] = str(trial.message)[-MAX_MESSAGE_CHARACTERS:]
         self.on_finish(request)
+        request = _sendable(request, {self._local.objective.name, *self._parts})
         if self.asks_ahead():
             self._next, self.trial = self.tell("finish", **request, known_space=len(self._space))["next"], None
             return
@@ -179,7 +181,7 @@ class OracleProxy:
             self._late.setdefault(entry["config"]["name"], set()).add(identity(entry) + definition(entry))
         self._space += space.from_entries(entries) if entries else []
 
-    def _notice(self, hp: Any) -> None:
+    def notice(self, hp: Any) -> None:
         if hp.name in self._late and self.trial is not None:
             (entry,) = space.to_entries([hp])
             if (variant := identity(entry) + definition(entry)) not in self._late[hp.name]:
@@ -223,3 +225,23 @@ class OracleProxy:
                 self._track(trial, report)
             trials.append(trial)
         return trials
+
+
+def _sendable(request: dict[str, Any], objectives: set[str]) -> dict[str, Any]:
+    """The result, cut down if the chief would refuse it, as that would end the whole search."""
+    limit = MAX_REQUEST_BYTES - 2**10  # The lease is yet to be added.
+    try:
+        if len(encode(request)) <= limit:
+            return request
+        reports = [
+            {**r, "metrics": {k: v for k, v in r["metrics"].items() if k in objectives}} for r in request["reports"]
+        ]
+        if len(encode(smaller := {**request, "reports": reports})) <= limit:
+            logging.getLogger(__name__).warning(
+                "A trial reported over %d MB of metrics, so only its objective is kept.", MAX_REQUEST_BYTES // 2**20
+            )
+            return smaller
+        problem = f"is over {MAX_REQUEST_BYTES // 2**20} MB. Report fewer steps, or use smaller values"
+    except (TypeError, ValueError, AttributeError) as error:
+        problem = f"is not JSON ({error}). Hyperparameters must be numbers, text, or lists of those"
+    return {"outcome": "rejected", "message": f"The trial's result {problem}."}

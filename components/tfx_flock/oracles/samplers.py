@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -47,20 +48,20 @@ class Stateful(Sampler):
     def suggest(self, trial_id: str) -> Values | None:
         # An oracle that draws from the global generators then replays the same.
         seed = (self.oracle.seed * 1_000_003 + len(self.oracle.trials)) % 2**32
+        states = random.getstate(), np.random.get_state()  # In process, the trials draw from them too.
         random.seed(seed)
         np.random.seed(seed)
-        return super().suggest(trial_id)
+        try:
+            return super().suggest(trial_id)
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
     def impose(self, trial_id: str, values: Values) -> Values | None:
         own = self.suggest(trial_id)
         if own is None or "tuner/trial_id" in own:
             return own
         return {**values, **{name: value for name, value in own.items() if name.startswith("tuner/")}}
-
-
-class Bayesian(Sampler):
-    def replay(self, trial_id: str, values: Values) -> bool:
-        return compat.skip_bayesian_suggestion(self.oracle) or super().replay(trial_id, values)
 
 
 class Grid(Sampler):
@@ -86,15 +87,21 @@ class Grid(Sampler):
             self._cursor = None
 
     def _next_uncovered(self, options: Callable[[Any], list[Any]]) -> Values | None:
-        hps = list(self.oracle.hyperparameters.space)
-        if self._cursor is None or len(hps) != self._size:
-            self._size, self._covered, self._seen = len(hps), set(), 0
+        hps = self._catch_up()
+        if self._cursor is None:
             lists = [options(hp) for hp in hps]
             self._cursor = _points(hps, lists, self._births(hps, lists), {}, ())
+        return next((point for point in self._cursor if _departures(hps, point) not in self._covered), None)
+
+    def _catch_up(self) -> list[Any]:
+        """Notes the trials that have started since the last call, and returns the space."""
+        hps = list(self.oracle.hyperparameters.space)
+        if len(hps) != self._size:
+            self._size, self._covered, self._seen, self._cursor = len(hps), set(), 0, None
         for trial_id in self.oracle.start_order[self._seen :]:
             self._covered.add(_departures(hps, self.oracle.trials[trial_id].hyperparameters.values))
             self._seen += 1
-        return next((point for point in self._cursor if _departures(hps, point) not in self._covered), None)
+        return hps
 
     def _births(self, hps: list[Any], lists: list[list[Any]]) -> dict[int, tuple[int, ...]]:
         """For each late hyperparameter, the place in the grid from which a serial search would vary it."""
@@ -114,21 +121,55 @@ class Grid(Sampler):
         }
 
 
-class Random(Grid):
-    """Stock random search gives up after 20 repeats in a row. This then takes the points that are left."""
+class Distinct(Grid):
+    """A sampler that may repeat itself, or give up early. This never tries a point twice, or leaves one out."""
+
+    def declared(self, trial_id: str, names: list[str]) -> None:
+        """Its points vary a hyperparameter everywhere."""
+
+    def untried(self, values: Values | None) -> Values | None:
+        """`values` if they are new, or else a new point near them. None once there is no other."""
+        hps = self._catch_up()
+        chance = random.Random(f"{self.oracle.seed} {len(self.oracle.trials)}")
+        reaches = (0.01 * 1.05**attempt for attempt in range(100 if values is not None else 0))
+        nearby = (_nudged(hps, values or {}, reach, chance) for reach in reaches)
+        for point in itertools.chain([values], nearby):
+            if point is not None and _departures(hps, point) not in self._covered:
+                return point
+        if any(map(space.is_continuous, hps)):
+            return None
+        return self._next_uncovered(lambda hp: list(space.every_value(hp)))
+
+
+class Random(Distinct):
+    """Stock random search gives up after 20 repeats in a row."""
 
     def suggest(self, trial_id: str) -> Values | None:
         values = Sampler.suggest(self, trial_id)
-        if values is not None or any(map(space.is_continuous, self.oracle.hyperparameters.space)):
-            return values
-        return self._next_uncovered(lambda hp: list(space.every_value(hp)))
+        return self.untried(None) if values is None else values
 
     def replay(self, trial_id: str, values: Values) -> bool:
         Sampler.suggest(self, trial_id)
         return True
 
-    def declared(self, trial_id: str, names: list[str]) -> None:
-        """Random points vary a hyperparameter everywhere."""
+
+class Bayesian(Distinct):
+    def suggest(self, trial_id: str) -> Values | None:
+        return self.untried(Sampler.suggest(self, trial_id))
+
+    def replay(self, trial_id: str, values: Values) -> bool:
+        if not compat.skip_bayesian_suggestion(self.oracle):
+            Sampler.suggest(self, trial_id)
+        return True
+
+
+def _nudged(hps: list[Any], values: Values, reach: float, chance: random.Random) -> Values:
+    def choose(_position: int, hp: Any) -> Any:
+        was_active = hp.name in values and space.is_active(hp, values)
+        centre = hp.value_to_prob(values[hp.name]) if was_active else chance.random()
+        return hp.prob_to_value(min(max(chance.gauss(centre, reach), 0.0), 1 - 1e-9))
+
+    return space.plain(space.walk(hps, choose))  # type: ignore[no-any-return]
 
 
 def _default_first(hp: Any) -> list[Any]:

@@ -51,6 +51,16 @@ def update_environment(changes: Environment) -> None:
             os.environ[name] = value
 
 
+@contextlib.contextmanager
+def environment(changes: Environment) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    update_environment(changes)
+    try:
+        yield
+    finally:
+        update_environment(before)
+
+
 def is_stopped(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED

@@ -13,11 +13,12 @@ from rich.table import Column
 from tfx_flock.errors import FlockError
 from tfx_flock.report import summary
 from tfx_flock.search import journal
-from tfx_flock.search.ledger import Ledger
+from tfx_flock.search.ledger import Ledger, Trial
 from tfx_flock.steps.run import Run
 from tfx_flock.storage import Location
 
 _PLAIN_SECONDS = 15.0
+_MAX_CAUSES = 20
 
 
 class LiveView:
@@ -29,6 +30,7 @@ class LiveView:
         self._bar: Progress | None = None
         self._last_line, self._next_read = "", 0.0
         self._run: Run | None = None
+        self._causes: set[str] = set()
 
     def __enter__(self) -> LiveView:
         return self
@@ -52,6 +54,8 @@ class LiveView:
             self._ledger.apply(event)
             for warning in event.get("warnings", ()) if self._run and event.get("run") == self._run.name else ():
                 self._say(f"WARNING: {warning}")
+            if event["event"] == "settled" and event["status"] == "failed":
+                self._tell_of_failure(self._ledger.trials[event["trial"]])
         self._applied = max(self._applied, len(contents.events))
         return self._ledger
 
@@ -64,6 +68,14 @@ class LiveView:
             ledger = self.ledger()
             if ledger.trials and ledger.opened["run"] == run.name:
                 self._draw(summary.summarise(ledger, time.time()))
+
+    def _tell_of_failure(self, trial: Trial) -> None:
+        """Each cause once, as many trials tend to fail alike."""
+        cause = ((trial.message or "").strip().splitlines() or [""])[-1][:500]
+        is_current = self._run is not None and self._ledger.opened["run"] == self._run.name
+        if is_current and cause not in self._causes and len(self._causes) < _MAX_CAUSES:
+            self._causes.add(cause)
+            self._say(f"ERROR: trial {trial.id} failed: {cause}")
 
     def _draw(self, state: dict[str, Any]) -> None:
         line = summary.one_line(state)

@@ -49,7 +49,7 @@ class Agenda:
         if ledger.unsettled:
             trials = itertools.islice(ledger.unsettled.values(), _BATCH_SIZE)
             return [functools.partial(self._oracle.settle, trial) for trial in trials]
-        if ledger.ended or chief.awaits_space:
+        if ledger.ended or chief.awaits_space or chief.doom:
             return []
         is_quiet = not ledger.leases and not ledger.waiting
         if self._declined:

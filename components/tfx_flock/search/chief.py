@@ -37,6 +37,15 @@ class Rules:
     space_may_grow: bool = False
 
 
+@dataclass(frozen=True)
+class Doom:
+    """The trial at which too many have failed."""
+
+    trial: Trial
+    reason: str
+    error: str
+
+
 class Chief:
     def __init__(
         self,
@@ -52,6 +61,7 @@ class Chief:
         self.declarations: list[tuple[str, Space]] = []
         """What running trials have declared and the oracle has yet to hear."""
         self.rules = rules
+        self.doom: Doom | None = None
         self._clock = clock
         self._pruner = pruner
         self._inherited = InheritedSpace(history, self.ledger, opened["run"])
@@ -81,7 +91,7 @@ class Chief:
             self._space_revealed = True
         if event["event"] == "settled":
             self._teach_pruner(event)
-            self._check_results()
+            self._check_results(event["status"] in (TrialStatus.FAILED, TrialStatus.DIVERGED))
 
     def enrol(self, worker: str) -> bool:
         """False for a worker that has been replaced, or reported dead."""
@@ -216,18 +226,23 @@ class Chief:
         elif self._pruner and event["event"] == "settled":
             self._pruner.forget(event["trial"], event["status"] == TrialStatus.COMPLETED)
 
-    def _check_results(self) -> None:
-        ledger, search, limit = self.ledger, self.rules.search, self.rules.max_consecutive_errors
+    def _check_results(self, may_have_failed: bool = True) -> None:
+        ledger, target = self.ledger, self.rules.search.target_score
         best = ledger.best.score if ledger.best else None
-        if search.target_score is not None and best is not None and not ledger.is_better(search.target_score, best):
+        if may_have_failed:
+            self.doom = self._find_doom()
+        if target is not None and best is not None and not ledger.is_better(target, best):
             self.end("target_score")
-        elif search.max_failed_trials is not None and ledger.run_failures > search.max_failed_trials:
-            self.end(
-                "max_failed_trials",
-                f"{ledger.run_failures} trials failed, and Search allows max_failed_trials={search.max_failed_trials}.",
-            )
-        elif limit and ledger.consecutive_errors >= limit:
-            self.end(
-                "consecutive_failures",
-                f"{limit} trials in a row raised, which is the tuner's max_consecutive_failed_trials.",
-            )
+        # An earlier trial may yet reach the target, and a serial search would have stopped there.
+        elif self.doom and (target is None or ledger.is_settled_before(self.doom.trial)):
+            self.end(self.doom.reason, self.doom.error)
+
+    def _find_doom(self) -> Doom | None:
+        failures, allowed = self.ledger.run_failures, self.rules.search.max_failed_trials
+        if allowed is not None and len(failures) > allowed:
+            error = f"{len(failures)} trials failed, and Search allows max_failed_trials={allowed}."
+            return Doom(failures[allowed], "max_failed_trials", error)
+        if (limit := self.rules.max_consecutive_errors) and (last := self.ledger.last_of_errors_in_a_row(limit)):
+            error = f"{limit} trials in a row raised, which is the tuner's max_consecutive_failed_trials."
+            return Doom(last, "consecutive_failures", error)
+        return None

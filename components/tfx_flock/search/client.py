@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import grpc
@@ -37,7 +37,8 @@ class Refused(FlockError):
 
 
 class Client:
-    def __init__(self, address: str, token: str, patience: float) -> None:
+    def __init__(self, address: str, token: str, patience: float, gives_up: Callable[[], bool] = bool) -> None:
+        self._gives_up = gives_up
         self._address = address
         self._metadata = ((messages.TOKEN_HEADER, token),)
         self._patience = patience
@@ -46,7 +47,7 @@ class Client:
 
     def call(self, method: str, request: Mapping[str, Any], patience: float | None = None) -> dict[str, Any]:
         """Tries until the chief answers, for up to `patience` seconds."""
-        data = json.dumps(request, default=lambda number: number.item()).encode()  # NumPy scalars
+        data = messages.encode(request)
         deadline = time.monotonic() + (patience or self._patience)
         timeout = patience or 2 * messages.LONG_POLL_SECONDS
         while True:
@@ -58,7 +59,7 @@ class Client:
             except grpc.RpcError as error:
                 if error.code() in _FINAL_CODES:
                     raise Refused(f"The chief refused `{method}`: {error.details()}") from None
-                if time.monotonic() >= deadline:
+                if time.monotonic() >= deadline or self._gives_up():
                     raise ChiefUnreachable(
                         f"The chief at {self._address} did not answer for {patience or self._patience:g} s "
                         f"({error.code().name}: {error.details()}). Read its log, check that replicas can "

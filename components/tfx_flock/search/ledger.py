@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import enum
 from collections import Counter
 from collections.abc import Iterable
@@ -36,6 +37,8 @@ class Attempt:
 @dataclass(slots=True)
 class Trial:
     id: str
+    number: int
+    """Its place in the order of proposal, from 0."""
     values: Values
     space_size: int
     """How much of the search's space was known when the trial was proposed."""
@@ -78,8 +81,9 @@ class Ledger:
         self.unsettled: dict[str, Trial] = {}
         self.leases: dict[str, Trial] = {}
         """The trial that each worker holds."""
-        self.run_failures = 0
-        self.consecutive_errors = 0
+        self.run_failures: list[Trial] = []
+        """The trials that have failed in this run, in the order of proposal."""
+        self._proposed: list[Trial] = []
         self.last_failure: Trial | None = None
         for event in events:
             self.apply(event)
@@ -110,6 +114,25 @@ class Ledger:
                 front.append((cost, trial))
         return [trial for _, trial in front]
 
+    def last_of_errors_in_a_row(self, count: int) -> Trial | None:
+        """The trial at which a serial search would have seen `count` raise in a row, whatever order they ended in.
+
+        A trial that diverged, or whose worker died, neither counts nor breaks the row.
+        """
+        length, previous = 0, -1
+        for trial in self.run_failures:
+            if trial.attempts[-1].outcome in ("error", "rejected"):
+                between = (self._proposed[number].status for number in range(previous + 1, trial.number))
+                is_adjacent = all(status in (TrialStatus.FAILED, TrialStatus.DIVERGED) for status in between)
+                length, previous = (length + 1 if is_adjacent else 1), trial.number
+                if length >= count:
+                    return trial
+        return None
+
+    def is_settled_before(self, trial: Trial) -> bool:
+        unfinished = (*self.waiting.values(), *self.leases.values(), *self.unsettled.values())
+        return all(other.number > trial.number for other in unfinished)
+
     def worker_hours(self) -> float:
         """Time spent inside trials, over all workers."""
         attempts = (attempt for trial in self.trials.values() for attempt in trial.attempts)
@@ -128,7 +151,8 @@ class Ledger:
             self.ended = event
         elif kind == "proposed":
             self.space += event.get("space", ())
-            trial = Trial(event["trial"], event["values"], len(self.space))
+            trial = Trial(event["trial"], len(self.trials), event["values"], len(self.space))
+            self._proposed.append(trial)
             self.trials[trial.id] = self.waiting[trial.id] = trial
             self.counts[trial.status] += 1
         else:
@@ -142,7 +166,7 @@ class Ledger:
             if self.opened:
                 self.pauses.append((event["time"], event["time"] - previous_time))
             self.ended, self.run_started = None, event["time"]
-            self.run_failures = self.consecutive_errors = 0
+            self.run_failures = []
             # The workers of an earlier run are gone, and were last known to work back then.
             for trial in list(self.leases.values()):
                 self._finish(trial, {"time": previous_time, "outcome": "interrupted", "retry": True})
@@ -192,12 +216,9 @@ class Ledger:
             self.trials[spent].checkpoint = None
         self._move(trial, TrialStatus(event["status"]))
         if trial.status is TrialStatus.FAILED:
-            self.run_failures += 1
+            bisect.insort(self.run_failures, trial, key=lambda failed: failed.number)
             self.last_failure = trial
             trial.attempts[-1].message = event.get("message", trial.message)
-            self.consecutive_errors += trial.attempts[-1].outcome in ("error", "rejected")
-        elif trial.status is not TrialStatus.DIVERGED:
-            self.consecutive_errors = 0
         if trial.status is TrialStatus.COMPLETED and (
             self.best is None or self.is_better(event["score"], self.best.score or 0.0)
         ):

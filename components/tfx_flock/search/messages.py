@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -92,6 +93,11 @@ class Trials(TypedDict):
     all: NotRequired[bool]
 
 
+class Conclude(TypedDict):
+    best: dict[str, Any] | None
+    """The config of the best hyperparameters, if the user's tuner chooses them itself."""
+
+
 REQUESTS: dict[str, Any] = {
     "ask": Ask,
     "declare": Declare,
@@ -101,4 +107,9 @@ REQUESTS: dict[str, Any] = {
     "heartbeat": Heartbeat,
     "trials": Trials,
     "leave": Leave,
+    "conclude": Conclude,
 }
+
+
+def encode(request: object) -> bytes:
+    return json.dumps(request, default=lambda number: number.tolist()).encode()  # NumPy's

@@ -18,6 +18,7 @@ from typing import Any
 import grpc
 import pydantic
 
+from tfx_flock.errors import JobError
 from tfx_flock.search import messages
 from tfx_flock.search.agenda import work_through
 from tfx_flock.search.ledger import Trial
@@ -26,13 +27,21 @@ from tfx_flock.search.session import Session
 Message = dict[str, Any]
 
 _TICK_SECONDS = 0.2
-_FAREWELL_SECONDS = 60.0
+_FAREWELL_SECONDS = 10.0
 _PRESENT_BEATS = 3
 _AT_ONCE_SECONDS = 0.05
 
 
 class Server:
-    def __init__(self, session: Session, token: str) -> None:
+    """Args:
+    closer: the slot of the worker that runs the user's code after the last trial, if there is any such code.
+    """
+
+    def __init__(self, session: Session, token: str, closer: str | None = None) -> None:
+        self._closer = closer
+        self._conclusion: Message | None = None
+        self._is_published = asyncio.Event()
+        self._is_abandoned = False
         self._session = session
         self._chief = session.chief
         self._ledger = session.chief.ledger
@@ -45,11 +54,15 @@ class Server:
         self._next_write: list[asyncio.Future[None]] = []
         self._this_write: list[asyncio.Future[None]] | None = None
 
-    def run(self, address: str, publish: Callable[[], None]) -> None:
+    def run(self, address: str, publish: Callable[[Message | None], None]) -> None:
         """Serves until the search ends, calls `publish`, releases the workers and returns."""
         asyncio.run(self._run(address, publish))
 
-    async def _run(self, address: str, publish: Callable[[], None]) -> None:
+    def abandon(self) -> None:
+        """Makes `run` return at once, with nothing published. Any thread may call it."""
+        self._is_abandoned = True
+
+    async def _run(self, address: str, publish: Callable[[Message | None], None]) -> None:
         server = grpc.aio.server(
             options=[
                 ("grpc.max_receive_message_length", messages.MAX_REQUEST_BYTES),
@@ -69,7 +82,7 @@ class Server:
                 task.cancel()
             await server.stop(0.5)
 
-    async def _lead(self, publish: Callable[[], None]) -> None:
+    async def _lead(self, publish: Callable[[Message | None], None]) -> None:
         loop, agenda = asyncio.get_running_loop(), self._session.agenda
         oracle_thread = ThreadPoolExecutor(1, "oracle")
         while True:
@@ -83,16 +96,30 @@ class Server:
             else:
                 await self._oracle_wanted.wait()
         await self._durable()
-        await loop.run_in_executor(oracle_thread, publish)
+        best = await self._wait_for_closer(self._closer) if self._closer and not self._chief.failure() else None
+        await loop.run_in_executor(oracle_thread, publish, best)
+        self._is_published.set()
         self._released = True
         self._dispatch()
-        # A tuner's `on_search_end` may still ask for the best trials.
         deadline = loop.time() + _FAREWELL_SECONDS
         workers, within = self._chief.workers, _PRESENT_BEATS * max(1.0, self._chief.beat_interval)
         while loop.time() < deadline and set(workers.present(within)) - workers.revoked:
             self._someone_left.clear()
             await _wait(self._someone_left.wait(), _TICK_SECONDS)
         await loop.run_in_executor(oracle_thread, self._session.close)
+
+    async def _wait_for_closer(self, slot: str) -> Message | None:
+        self._released = True
+        self._dispatch()
+        patience, heard = self._chief.rules.search.startup_timeout, time.monotonic()
+        while self._conclusion is None:
+            if any(worker.startswith(f"{slot}/") for worker in self._chief.workers.present(patience / 2)):
+                heard = time.monotonic()
+            elif time.monotonic() - heard > patience:
+                raise JobError(f"The trials are done, but {slot} is not there to run the tuner's `on_search_end`.")
+            await asyncio.sleep(0.05)
+        best: Message | None = self._conclusion["best"]
+        return best
 
     async def _write(self) -> None:
         """Group commit: whatever happens during one write goes into the next."""
@@ -120,7 +147,7 @@ class Server:
 
     async def _keep_time(self) -> None:
         flushed = time.monotonic()
-        while True:
+        while not self._is_abandoned:
             self._chief.tick()
             self._changed()
             # Nobody waits for progress events, so they ride along with other writes where they can.
@@ -226,6 +253,11 @@ class Server:
     async def _on_leave(self, request: Message) -> Message:
         self._chief.leave(request["worker"])
         self._someone_left.set()
+        return {}
+
+    async def _on_conclude(self, request: Message) -> Message:
+        self._conclusion = request
+        await self._is_published.wait()
         return {}
 
     async def _on_trials(self, request: Message) -> Message:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,8 @@ from tfx_flock.search.agenda import Agenda
 from tfx_flock.search.chief import Chief, Rules
 from tfx_flock.search.interfaces import Oracle, Pruner
 from tfx_flock.storage import Location
+
+_CHECKPOINT = re.compile(r"(?P<trial>.+)-(?P<attempt>[1-9][0-9]*)-(final|step[0-9]+)\.zip")
 
 
 def checkpoints_of(state: Location) -> Location:
@@ -81,9 +84,11 @@ class Session:
 
     def close(self) -> None:
         """Deletes what no later run could use, including whatever void attempts have saved."""
-        useful = {trial.checkpoint for trial in self.chief.ledger.trials.values()}
-        for name in set(self._checkpoints.names()) - useful:
-            self._discard(self._checkpoints / name)
+        trials = self.chief.ledger.trials
+        for match in filter(None, map(_CHECKPOINT.fullmatch, self._checkpoints.names())):
+            trial = trials.get(match["trial"])  # The folder may hold the user's own files too.
+            if trial and int(match["attempt"]) <= len(trial.attempts) and match[0] != trial.checkpoint:
+                self._discard(self._checkpoints / match[0])
         self._janitor.shutdown()
 
     def _keep(self, trial_id: str, checkpoint: str | None) -> None:

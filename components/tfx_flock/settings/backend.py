@@ -15,6 +15,10 @@ class BackendSettings(Settings):
     timeout: float = WEEK
     env: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def is_in_process(self) -> bool:
+        return False
+
     def _as_dict(self) -> dict[str, Any]:
         return {"backend": type(self).__name__.lower(), **super()._as_dict()}
 
@@ -34,4 +38,10 @@ class BackendSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class Local(BackendSettings):
-    """Runs the job as processes on this machine."""
+    """Runs the job as processes on this machine, or with `in_process` as one worker in the step's own."""
+
+    in_process: bool = False
+
+    @property
+    def is_in_process(self) -> bool:
+        return self.in_process

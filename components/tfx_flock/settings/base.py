@@ -44,8 +44,7 @@ def parse_object(text: str, what: str) -> dict[str, Any]:
 class Settings:
     def __post_init__(self) -> None:
         for name, (hint, checker) in _field_types(type(self)).items():
-            value = getattr(self, name)
-            value = os.fspath(value) if isinstance(value, os.PathLike) else value
+            value = _plain(getattr(self, name))
             if type(value).__name__ == "RuntimeParameter":
                 self._refuse(name, "Pipelines substitute whole settings only: pass one RuntimeParameter of JSON")
             if not _fits(value, hint, checker):
@@ -108,6 +107,17 @@ class Settings:
             value = getattr(self, name)
             if value is not None and (not value or value != value.strip()):
                 self._refuse(name, "It must not be empty, or start or end with a space")
+
+
+def _plain(value: Any) -> Any:
+    """With paths as text, and NumPy's scalars as Python's."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
 
 
 def _field_types(cls: type) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:

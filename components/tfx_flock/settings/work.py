@@ -31,7 +31,7 @@ class Search(Settings):
     def _check(self) -> None:
         self._not_blank("directory", "data_version")
         self._seconds("timeout", "trial_timeout", "startup_timeout")
-        self._between("lease_timeout", 1, 86400)
+        self._between("lease_timeout", 1, 1e8)
         self._between("checkpoint_interval", 0, 1e9)
         self._between("max_failed_trials", 0, 1e6)
         self._between("warm_start_trials", 1, 1e4)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -15,7 +17,7 @@ from tfx_flock.errors import ConfigError
 from tfx_flock.jobs import backends
 from tfx_flock.jobs.job import Job
 from tfx_flock.settings.backend import BackendSettings
-from tfx_flock.settings.base import Settings
+from tfx_flock.settings.base import WEEK, Settings
 from tfx_flock.steps import launch
 from tfx_flock.steps.examples import CHECK_DATA
 from tfx_flock.steps.run import Run
@@ -52,7 +54,9 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
             raise ConfigError(f"check_data={check_data!r}: it must be True or False.")
         extras = {**extras, CHECK_DATA: None if check_data else "false"}
         extras = {key: value for key, value in extras.items() if value is not None}
-        spec = self.SPEC_CLASS(**stock.inputs, **stock.exec_properties, **outputs, **extras)
+        # A spec would check the stock properties again, and refuse some in the form that it gave them itself.
+        spec = self.SPEC_CLASS(**stock.inputs, train_args={}, eval_args={}, **outputs, **extras)
+        spec.exec_properties.update(stock.exec_properties)
         super().__init__(spec=spec, custom_executor_spec=custom_executor_spec)
         if udf_utils.should_package_user_modules():
             udf_utils.add_user_module_dependency(self, "module_file", "module_path")
@@ -78,7 +82,19 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
         deciding = [
             key for key in self.exec_properties if key.startswith("flock_") or key in ("custom_config", "tune_args")
         ]
-        return [key for key in deciding if not isinstance(self.exec_properties[key], str | None)]
+        return [key for key in deciding if _is_unresolved(self.exec_properties[key])]
+
+
+def _is_unresolved(value: object) -> bool:
+    if isinstance(value, str):
+        return re.search(data_types.RUNTIME_PARAMETER_PATTERN, value) is not None
+    return value is not None
+
+
+def warn_in_process(is_set: Mapping[str, bool], backend: BackendSettings) -> None:
+    names = [name for name, value in {**is_set, "the backend's timeout": backend.timeout != WEEK}.items() if value]
+    if names:
+        warnings.warn(f"With Local(in_process=True), these have no effect: {', '.join(names)}.", stacklevel=2)
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]

@@ -9,9 +9,10 @@ import os
 import re
 import socket
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tfx_flock import cluster
@@ -19,13 +20,16 @@ from tfx_flock.errors import ConfigError, JobError
 from tfx_flock.jobs import backends
 from tfx_flock.jobs.job import Backend, Job, State, Status
 from tfx_flock.jobs.watch import watch
-from tfx_flock.processes.children import sigterm_raises
+from tfx_flock.processes.children import environment, sigterm_raises
 from tfx_flock.settings.backend import BackendSettings, Local
 from tfx_flock.steps import imports, logs, user_code
 from tfx_flock.steps.run import STATE_FOLDER, Invocation, Run, is_aborted
+from tfx_flock.steps.task import Task
 from tfx_flock.storage import Location
 
 Artifacts = dict[str, list[Any]]
+
+_QUOTED_LINES = 15
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,9 @@ class Launch:
     shape: Job
     plan: dict[str, Any]
     has_outputs: Callable[[], bool]
+    run_here: Callable[[Task], None]
+    """Does the whole job in this process."""
+    _told: set[str] = field(default_factory=set)
 
     def run(self, show_progress: Callable[[Run], None]) -> tuple[Run, str]:
         """Returns the run and its job's name, once the job has succeeded and its outputs exist.
@@ -113,6 +120,8 @@ class Launch:
         Raises:
             JobError: with the cause. By then the job has been ended.
         """
+        if self.settings.is_in_process:
+            return self._run_in_process(show_progress), "in-process"
         backend = backends.connect(self.settings)
         with sigterm_raises():
             run, name = self._reattach(backend) or (Run.new(self.state, self.step.execution), None)
@@ -129,6 +138,54 @@ class Launch:
                 self._close(backend, run, name, ending)
         return run, name
 
+    def _run_in_process(self, show_progress: Callable[[Run], None]) -> Run:
+        """User code's exceptions pass through as they are, for a debugger or a test to catch."""
+        run = Run.new(self.state, self.step.execution)
+        invocation, ending = self._record(run), {"outcome": "cancelled"}
+        try:
+            with (
+                tempfile.TemporaryDirectory(prefix="tfx-flock-", ignore_cleanup_errors=True) as scratch,
+                user_code.unloaded_afterwards(scratch),
+                environment(self.settings.env),
+            ):
+                self.run_here(Task("", "chief", run, invocation, scratch))
+            ending = {"outcome": "succeeded"}
+        except Exception as error:
+            ending = {"outcome": "failed", "error": str(error)}
+            raise
+        finally:
+            self._relay(run, show_progress)
+            run.note("closed", {**ending, "job": None})
+        return run
+
+    def _record(self, run: Run) -> Invocation:
+        from tfx.types import artifact_utils
+
+        from tfx_flock.steps import ambience
+
+        step = self.step
+        properties = {key: value for key, value in step.properties.items() if not key.startswith("flock_")}
+        inputs, outputs = map(artifact_utils.jsonify_artifact_dict, (step.inputs, step.outputs))
+        plan, is_remote = {**self.plan, "ambience": ambience.capture()}, not isinstance(self.settings, Local)
+        invocation = Invocation(step.kind, step.title, inputs, outputs, properties, plan, is_remote)
+        run.write_invocation(invocation)
+        owner = {"host": socket.gethostname(), "pid": os.getpid()}
+        run.note(
+            "job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings), **owner}
+        )
+        return invocation
+
+    def _relay(self, run: Run, show_progress: Callable[[Run], None]) -> None:
+        with contextlib.suppress(OSError, ValueError):  # A line of progress is not worth the job.
+            fresh = {
+                name: (run.place / "notices" / name).read_json()
+                for name in set((run.place / "notices").names()) - self._told
+            }
+            self._told.update(fresh)
+            for notice in sorted(fresh.values(), key=lambda notice: notice["time"]):
+                self.step.say(notice["text"])
+            show_progress(run)
+
     def _reattach(self, backend: Backend) -> tuple[Run, str] | None:
         for run in Run.all_in(self.state):
             if run.execution != self.step.execution or run.read_note("closed"):
@@ -144,8 +201,6 @@ class Launch:
 
     def _submit(self, backend: Backend, run: Run, is_new: bool) -> str:
         """Submitting an existing job again only makes what an interrupted executor left unmade."""
-        from tfx.types import artifact_utils
-
         from tfx_flock.compat import filesystems
 
         step = self.step
@@ -153,14 +208,7 @@ class Launch:
         job = job_for(run, replace(self.shape, env=plugins))
         backend.render(job)  # Refuses what it can before anything is written.
         if is_new:
-            properties = {key: value for key, value in step.properties.items() if not key.startswith("flock_")}
-            inputs, outputs = map(artifact_utils.jsonify_artifact_dict, (step.inputs, step.outputs))
-            is_remote = not isinstance(self.settings, Local)
-            run.write_invocation(Invocation(step.kind, step.title, inputs, outputs, properties, self.plan, is_remote))
-            owner = {"host": socket.gethostname(), "pid": os.getpid()}
-            run.note(
-                "job", {"kind": step.kind, "title": step.title, "backend": backends.address_of(self.settings), **owner}
-            )
+            self._record(run)
         name = backend.submit(job)
         step.say(f"{'submitted' if is_new else 'reattached to'} job {name}; logs in {run.logs}")
         return name
@@ -182,14 +230,10 @@ class Launch:
                 aborted_at = aborted_at or time.monotonic()
                 if "cancelled" in signals or time.monotonic() - aborted_at > patience:
                     raise self._failure(run, name, None)
-            relay()
-
-        def relay() -> None:
-            with contextlib.suppress(OSError, ValueError):  # A line of progress is not worth the job.
-                show_progress(run)
+            self._relay(run, show_progress)
 
         status = watch(backend, name, self.settings.timeout, self.step.say, on_tick)
-        relay()
+        self._relay(run, show_progress)
         self.step.say(f"job {status.state.value}")
         # Once the outputs are written, a replica that is lost on its way out changes nothing.
         if "finished" not in run.signals():
@@ -201,6 +245,9 @@ class Launch:
         failure = run.first_failure()
         if failure:
             lines = [f"{self.step.node} failed in {failure['name']}:", failure["message"].rstrip()]
+            log, told = f"{failure.get('log', failure['name'])}.log", set(failure["message"].splitlines())
+            if untold := [line for line in logs.tail(run.logs / log, 20_000).splitlines() if line not in told]:
+                lines += [f"The end of {log}:", *(line[:500] for line in untold[-_QUOTED_LINES:])]
         elif "cancelled" in run.signals():
             lines = [f"{self.step.node} was cancelled with `tfx-flock cancel`."]
         else:

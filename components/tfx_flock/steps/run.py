@@ -103,8 +103,10 @@ class Run:
         """Has the executor print `text`, once."""
         self.note(f"notices/{name}", {"text": text})
 
-    def fail(self, name: str, message: str) -> None:
-        self.note(f"signals/failed.{name}", {"name": name, "message": message[-_MAX_FAILURE_CHARACTERS:]})
+    def fail(self, name: str, message: str, log: str | None = None) -> None:
+        """`log` names the process whose log tells more, if it is not the one that failed."""
+        content = {"name": name, "message": message[-_MAX_FAILURE_CHARACTERS:], "log": log or name}
+        self.note(f"signals/failed.{name}", content)
 
     def first_failure(self) -> dict[str, Any] | None:
         """The earliest, since later ones tend to be its consequences."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import enum
 import importlib
+import re
 import tempfile
 import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
 from tfx_flock.compat import exit_handlers
-from tfx_flock.errors import FlockError
+from tfx_flock.errors import FlockError, JobError
 from tfx_flock.steps import imports
 from tfx_flock.steps.run import Invocation, Run
 
@@ -32,6 +33,14 @@ class Ending(enum.IntEnum):
     FAILED = 81
     RETIRED = 82
     PEER_LOST = 83
+
+
+class Blamed(JobError):
+    """A failure whose story is in another process's log."""
+
+    def __init__(self, message: str, process: str | None) -> None:
+        super().__init__(message)
+        self.process = process
 
 
 def is_peer_error(text: str) -> bool:
@@ -68,6 +77,7 @@ class Task:
         tempfile.tempdir = self.scratch
         try:
             imports.preload()
+            self._settle_in()
             module, _, function = self.entry.partition(":")
             ending: Ending = getattr(importlib.import_module(module), function)(self)
         except BaseException as error:
@@ -75,7 +85,18 @@ class Task:
             print(text, flush=True)
             if self.has_peers and is_peer_error(text):
                 return Ending.PEER_LOST
-            self.run.fail(self.name, str(error) if isinstance(error, FlockError) and not error.__cause__ else text)
+            message = str(error) if isinstance(error, FlockError) and not error.__cause__ else text
+            self.run.fail(self.name, message, error.process if isinstance(error, Blamed) else None)
             ending = Ending.FAILED
         exit_handlers.run()
         return ending
+
+    def _settle_in(self) -> None:
+        from tfx_flock.steps import ambience, console
+
+        properties = self.invocation.properties
+        source = properties.get("module_path") or properties.get("run_fn") or properties.get("tuner_fn") or ""
+        console.relay_warnings(self.run.notice, re.split(r"[.@]", source)[0] or "tfx_flock")
+        console.refuse_breakpoints()
+        if carried := self.invocation.plan.get("ambience"):
+            ambience.restore(carried)

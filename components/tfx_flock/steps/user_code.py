@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import io
 import os
 import sys
 import tempfile
+import types
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfx_flock.errors import ConfigError
+from tfx_flock.steps.task import Task
 from tfx_flock.storage import Location, is_local
 
 
@@ -35,13 +38,14 @@ def check(properties: Mapping[str, Any], name: str) -> None:
         )
 
 
-def load(properties: Mapping[str, Any], name: str) -> tuple[Any, str]:
+def load(task: Task, name: str) -> tuple[Any, str]:
     """The user's module, and the name of the function in it."""
+    properties = task.invocation.properties
     if properties.get("module_path"):
         module, _, wheel = properties["module_path"].partition("@")
         if wheel:
             # TFX's wheel holds only the .py files that stood beside the module.
-            folder = tempfile.mkdtemp(prefix="user-code-")
+            folder = tempfile.mkdtemp(prefix="user-code-", dir=task.scratch)
             zipfile.ZipFile(io.BytesIO(Location.of(wheel).read())).extractall(folder)
             sys.path.append(folder)
         return importlib.import_module(module), name
@@ -57,8 +61,21 @@ def load(properties: Mapping[str, Any], name: str) -> tuple[Any, str]:
     return importlib.import_module(module), function
 
 
-def function(properties: Mapping[str, Any], name: str) -> Any:
-    module, name = load(properties, name)
+@contextlib.contextmanager
+def unloaded_afterwards(scratch: str) -> Iterator[None]:
+    """So that the next step in this process imports its own wheel, and not the modules of this one."""
+    path = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        for name, module in list(sys.modules.items()):
+            if str(vars(module).get("__file__") if isinstance(module, types.ModuleType) else "").startswith(scratch):
+                del sys.modules[name]
+
+
+def function(task: Task, name: str) -> Any:
+    module, name = load(task, name)
     if not callable(getattr(module, name, None)):
         raise ConfigError(f"{module.__file__} has no function {name}(fn_args). Define it there.")
     return getattr(module, name)

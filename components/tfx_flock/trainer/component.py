@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, ClassVar
 
 from tfx.components.trainer import component as stock
@@ -48,9 +49,10 @@ class Trainer(component.Component):
         backend: BackendSettings | Any = None,
         replicas: Replicas | Any = None,
         check_data: bool = True,
-        custom_executor_spec: Any = None,
         **kwargs: Any,
     ) -> None:
+        given = inspect.signature(stock.Trainer).bind(*args, **kwargs).arguments
+        custom_executor_spec = given.pop("custom_executor_spec", None)
         if getattr(custom_executor_spec, "class_path", None) in _REPLACED_EXECUTORS:
             custom_executor_spec = None
         elif custom_executor_spec and (backend or replicas):
@@ -59,7 +61,7 @@ class Trainer(component.Component):
             component.BACKEND: component.encode("backend", backend, BackendSettings),
             layout.REPLICAS: component.encode("replicas", replicas, Replicas),
         }
-        super().__init__(stock.Trainer(*args, **kwargs), extras, check_data, custom_executor_spec)
+        super().__init__(stock.Trainer(**given), extras, check_data, custom_executor_spec)
 
     def _layout(self, title: str) -> tuple[BackendSettings, Job]:
         decided = layout.decide(self.exec_properties)

@@ -34,6 +34,11 @@ class Layout:
 def decide(properties: Mapping[str, Any]) -> Layout:
     replicas = component.decode(properties, REPLICAS, Replicas)
     backend = backends.choose(properties, "trainer")
+    if backend.is_in_process:
+        replicas = replicas or Replicas()
+        unused = {"workers": replicas.workers > 1, "parameter_servers": replicas.parameter_servers > 0}
+        component.warn_in_process(unused, backend)
+        return Layout(backend, replace(replicas, workers=1, parameter_servers=0))
     given = backends.given_counts(backend)
     workers, servers, evaluators = 1 + given.get("worker", 0), given.get("ps", 0), given.get("evaluator", 0)
     if evaluators > 1:

@@ -6,7 +6,7 @@ import gc
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tfx_flock import cluster
 from tfx_flock.compat import exit_handlers, filesystems, multiworker, trainer_args
 from tfx_flock.compat.multiworker.joining import Membership
 from tfx_flock.errors import ConfigError, JobError
+from tfx_flock.processes.children import environment
 from tfx_flock.settings.work import Replicas
 from tfx_flock.steps import user_code
 from tfx_flock.steps.task import Ending, Task
@@ -28,7 +29,36 @@ _TENSORBOARD_VARIABLE = "AIP_TENSORBOARD_LOG_DIR"
 
 
 def train(task: Task) -> Ending:
-    replicas, is_chief = Replicas.from_json(task.invocation.plan["replicas"]), task.name == "chief"
+    replicas = Replicas.from_json(task.invocation.plan["replicas"])
+    if task.has_peers:
+        multiworker.install()
+    membership = Membership() if task.has_peers and not replicas.parameter_servers else None
+    _call_run_fn(task, replicas, exit_handlers.run)
+    if task.name == "chief" and membership and not membership.has_trained_together:
+        task.run.notice(
+            "separate-models",
+            f"WARNING: run_fn ran no step under a multi-worker strategy, so it trained {replicas.workers} SEPARATE "
+            "MODELS, and only the chief's is kept. Build it inside `with tfx_flock.training.strategy().scope():`.",
+        )
+    task.run.signal(f"done.{task.details['generation']}.{task.name}")
+    if membership:
+        membership.join()
+    # TensorFlow takes a peer's exit for a failure, so all stay until the supervisors stop them.
+    threading.Event().wait()
+    return Ending.DONE
+
+
+def train_in_process(task: Task) -> None:
+    replicas = Replicas.from_json(task.invocation.plan["replicas"])
+    _call_run_fn(task, replicas, lambda: None)
+    if replicas.evaluator:
+        task.run.signal("trained")
+        evaluate(task)
+    (task.run.place / "checkpoints").clear()
+
+
+def _call_run_fn(task: Task, replicas: Replicas, afterwards: Callable[[], None]) -> None:
+    is_chief = task.name == "chief"
     fn_args = _fn_args(task, is_chief)
     store = checkpoints.Store(
         task.run.place,
@@ -43,40 +73,23 @@ def train(task: Task) -> Ending:
         store.on_epoch = progress.update
     # What user code writes to Vertex's directory then joins the one set of logs, which is copied there.
     vertex_logs = os.environ.get(_TENSORBOARD_VARIABLE)
-    if vertex_logs:
-        os.environ[_TENSORBOARD_VARIABLE] = fn_args.model_run_dir
-    if task.has_peers:
-        multiworker.install()
-    membership = Membership() if task.has_peers and not replicas.parameter_servers else None
-    run_fn = user_code.function(task.invocation.properties, "run_fn")
     with (
+        environment({_TENSORBOARD_VARIABLE: fn_args.model_run_dir} if vertex_logs else {}),
         mirrored(fn_args.model_run_dir, vertex_logs if is_chief else None),
         store.active(),
         fits.intercepted(store.fit),
     ):
-        run_fn(fn_args)
+        user_code.function(task, "run_fn")(fn_args)
         gc.collect()  # Summary writers flush when they are collected.
-        exit_handlers.run()
+        afterwards()
     if is_chief:
         progress.flush()
         if not Location.of(fn_args.serving_model_dir).names() and not os.path.isfile(fn_args.serving_model_dir):
             raise JobError("run_fn returned without a model. It must save one to fn_args.serving_model_dir.")
-        if membership and not membership.has_trained_together:
-            task.run.notice(
-                "separate-models",
-                f"WARNING: run_fn ran no step under a multi-worker strategy, so it trained {replicas.workers} SEPARATE MODELS, "
-                "and only the chief's is kept. Build the model inside `with tfx_flock.training.strategy().scope():`.",
-            )
-    task.run.signal(f"done.{task.details['generation']}.{task.name}")
-    if membership:
-        membership.join()
-    # TensorFlow takes a peer's exit for a failure, so all stay until the supervisors stop them.
-    threading.Event().wait()
-    return Ending.DONE
 
 
 def serve(task: Task) -> Ending:
-    user_code.load(task.invocation.properties, "run_fn")  # It may register ops.
+    user_code.load(task, "run_fn")  # It may register ops.
     view = cluster.current()
     spec = tf.train.ClusterSpec({role: list(hosts) for role, hosts in view.addresses.items()})
     tf.distribute.Server(spec, job_name=view.role, task_index=view.index, protocol=view.rpc_layer or "grpc").join()
@@ -85,7 +98,7 @@ def serve(task: Task) -> Ending:
 
 def evaluate(task: Task) -> Ending:
     run = task.run
-    module, _ = user_code.load(task.invocation.properties, "run_fn")
+    module, _ = user_code.load(task, "run_fn")
     if not callable(getattr(module, "eval_fn", None)):
         problem = f"{module.__name__} has no function eval_fn(fn_args, checkpoint)"
         if task.invocation.plan["needs_eval_fn"]:
@@ -138,7 +151,8 @@ def _fn_args(task: Task, is_chief: bool) -> Any:
     filesystems.load()
     inputs, outputs = task.artifacts()
     if is_chief:
-        Location.of(outputs["model"][0].uri).clear()  # An earlier generation may have died while saving.
+        # An earlier generation may have died while saving.
+        Location.of(outputs["model"][0].uri).clear(keep=task.invocation.plan.get("found_in_model", ()))
     else:
         for key in ("model", "model_run"):
             outputs[key][0].uri = os.path.join(task.scratch, key)

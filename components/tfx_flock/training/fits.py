@@ -16,7 +16,6 @@ import keras
 import tf_keras
 
 _log = logging.getLogger(__name__)
-_HOOKS = [name for name in dir(tf_keras.callbacks.Callback) if name.startswith("on_")]
 
 
 @dataclass
@@ -55,7 +54,7 @@ def intercepted(handle: Callable[[Fit], Any]) -> Iterator[None]:
                 return original(model, *args, **kwargs)
 
             def run() -> Any:
-                call.arguments["callbacks"] = [_adapt(callback, library) for callback in callbacks]
+                call.arguments["callbacks"] = callbacks
                 return original(*call.args, **call.kwargs)
 
             callbacks = list(given) if isinstance(given, list | tuple) else [given] if given else []
@@ -160,16 +159,3 @@ class Resumable:
         # By now EarlyStopping has restored the best weights, which are the ones to save.
         if self._latest and self._latest.is_last:
             self._after_epoch(self._latest)
-
-
-def _adapt(callback: Any, library: Any) -> Any:
-    """keras-tuner adds Keras 3 callbacks, whatever kind the model is."""
-    if library is keras or not isinstance(callback, keras.callbacks.Callback):
-        return callback
-    # Only hooks that do something: tf_keras slows down for any batch hook.
-    overridden = [
-        n for n in _HOOKS if getattr(type(callback), n, None) is not getattr(keras.callbacks.Callback, n, None)
-    ]
-    wanted = {*overridden, *(name for name in _HOOKS if name in vars(callback))}
-    methods = {name: staticmethod(getattr(callback, name)) for name in (*wanted, "set_model", "set_params")}
-    return type(type(callback).__name__, (tf_keras.callbacks.Callback,), methods)()

@@ -13,7 +13,7 @@ from tfx_flock import cluster
 def strategy() -> Any:
     """Parameter-server, multi-worker, mirrored or one-device, as the cluster and the devices call for.
 
-    Call it before any other TensorFlow op. Every call returns the same strategy.
+    Outside a Trainer, call it before any other TensorFlow op. Every call returns the same strategy.
     """
     import tensorflow as tf
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import keras_tuner
 import threadpoolctl
 
-from tfx_flock.errors import ConfigError, JobError
+from tfx_flock.errors import ConfigError
 from tfx_flock.oracles.bridge import Bridge, describe_objective
 from tfx_flock.search.chief import Rules
 from tfx_flock.search.interfaces import Pruner
@@ -16,44 +18,49 @@ from tfx_flock.search.journal import Deposed
 from tfx_flock.search.server import Server
 from tfx_flock.search.session import Session
 from tfx_flock.settings.work import Search
-from tfx_flock.steps.task import Ending, Task
+from tfx_flock.steps.task import Blamed, Ending, Task
 from tfx_flock.storage import Location
-from tfx_flock.tuner import outputs, user_tuner
+from tfx_flock.tuner import layout, outputs, user_tuner
 
 
 def lead(task: Task) -> Ending:
     try:
-        return _lead(task)
+        with user_tuner.keras_tuner_mended():
+            user = user_tuner.build(task)
+            # The oracle's matrices are small, and the cores belong to the workers.
+            threadpoolctl.threadpool_limits(1)
+            server, publish = prepare(task, user, Search.from_json(task.invocation.plan["search"]))
+            Path(task.scratch, "ready").touch()
+            server.run(task.details["address"], publish)
+    except user_tuner.SearchesElsewhere:
+        pass
     except Deposed as error:
         if error.successor != task.run.name:
             raise
         return Ending.RETIRED  # This replica was given up for lost, and its replacement has the job now.
+    return Ending.DONE
 
 
-def _lead(task: Task) -> Ending:
+def prepare(
+    task: Task, user: user_tuner.UserTuner, search: Search
+) -> tuple[Server, Callable[[dict[str, Any] | None], None]]:
+    """Opens the journal, and returns the server with what it is to do once the search has ended."""
     plan = task.invocation.plan
-    search = Search.from_json(plan["search"])
-    user = user_tuner.build(task)
-    # The oracle's matrices are small, and the cores belong to the workers.
-    threadpoolctl.threadpool_limits(1)
     config = hashlib.sha256(str(task.invocation.properties.get("custom_config")).encode()).hexdigest()[:16]
     about = {"run": task.run.name, "data": plan["data"], "config": config, "workers": plan["parallel_trials"]}
     bridge, session = open_search(user, search, task.run.state, about, plan["warm_points"])
     for warning in session.chief.ledger.opened.get("warnings", ()):
         print(f"WARNING: {warning}")
-    artifacts = task.artifacts()[1]
-    best, results = (Location.of(artifacts[key][0].uri) for key in ("best_hyperparameters", "tuner_results"))
 
-    def publish() -> None:
+    def publish(best: dict[str, Any] | None) -> None:
         ledger = session.chief.ledger
         if failure := session.chief.failure():
-            raise JobError(failure)
-        outputs.publish(bridge.best_first(ledger), ledger, best, results)
-        task.run.signal("finished")
+            worker = ledger.last_failure.attempts[-1].worker if ledger.last_failure else None
+            raise Blamed(failure, worker and layout.leader_of(worker.partition("/")[0], search.workers_per_trial))
+        outputs.publish(task, bridge.best_first(ledger), best, ledger)
 
-    Path(task.scratch, "ready").touch()
-    Server(session, task.invocation.token).run(task.details["address"], publish)
-    return Ending.DONE
+    closer = layout.slot_name(0, search.workers_per_trial) if user.has_closing_work else None
+    return Server(session, task.invocation.token, closer), publish
 
 
 def open_search(

@@ -8,6 +8,7 @@ from tfx_flock.report import states
 from tfx_flock.report.live import LiveView
 from tfx_flock.search.ledger import Ledger, TrialStatus
 from tfx_flock.steps import component, examples, launch, user_code
+from tfx_flock.steps.task import Task
 from tfx_flock.storage import Location
 from tfx_flock.tuner import layout, outputs
 
@@ -42,13 +43,24 @@ class TunerExecutor(component.Executor):
             decided.shape(step.title),
             plan,
             lambda: outputs.exist(best, results),
+            _search_here,
         )
         if search.directory:
             states.point(step.default_state("best_hyperparameters"), state)
         with LiveView(state, step.node) as view:
-            _, name = job.run(view.show)
-        # The workers are gone by now, so none of this is billed.
-        _describe(step, view, state, name)
+            run, name = job.run(view.show)
+        result = run.read_note("result") or {}
+        if result:
+            component.record(step.outputs, {"best_score": result["best_score"], "job_name": name})
+        if result.get("has_journal", True):
+            # The workers are gone by now, so none of this is billed.
+            _describe(step, view, state, name)
+
+
+def _search_here(task: Task) -> None:
+    from tfx_flock.tuner import in_process
+
+    in_process.search(task)
 
 
 def _describe(step: launch.Step, view: LiveView, state: Location, job_name: str) -> None:
@@ -69,7 +81,6 @@ def _describe(step: launch.Step, view: LiveView, state: Location, job_name: str)
     def record(ledger: Ledger) -> None:
         counts = {f"trials_{status.value}": ledger.counts[status] for status in TrialStatus if status not in _UNSETTLED}
         properties = {
-            "best_score": float(outputs.read_rows(results)[0]["score"]),
             "objective": ledger.objective["name"],
             "trials": len(ledger.trials),
             "worker_hours": ledger.worker_hours(),

@@ -6,7 +6,7 @@ import json
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tfx_flock.errors import ConfigError
@@ -60,4 +60,17 @@ def decide(properties: Mapping[str, Any]) -> Layout:
             f"num_parallel_trials={parallel} with workers_per_trial={search.workers_per_trial} makes {processes} "
             f"workers. {type(backend).__name__} takes from 1 to {limit}."
         )
+    if backend.is_in_process:
+        unused = {"num_parallel_trials": parallel > 1, "workers_per_trial": search.workers_per_trial > 1}
+        component.warn_in_process({**unused, "trial_timeout": search.trial_timeout is not None}, backend)
+        return Layout(backend, replace(search, workers_per_trial=1, trial_timeout=None), 1, per_replica)
     return Layout(backend, search, parallel, per_replica)
+
+
+def slot_name(number: int, workers_per_trial: int) -> str:
+    """What the chief calls the workers that run one trial at a time."""
+    return f"{'worker' if workers_per_trial == 1 else 'group'}-{number}"
+
+
+def leader_of(slot: str, workers_per_trial: int) -> str:
+    return f"worker-{int(slot.rpartition('-')[2]) * workers_per_trial}"

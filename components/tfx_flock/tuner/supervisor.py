@@ -20,11 +20,12 @@ from tfx_flock.steps.machine import Machine
 from tfx_flock.steps.rendezvous import Rendezvous
 from tfx_flock.steps.task import Ending
 from tfx_flock.storage import Location
+from tfx_flock.tuner import layout
 
 _NO_CLUSTER: Environment = {"TF_CONFIG": None, "CLUSTER_SPEC": None}
 _MAX_FALSE_STARTS = 5
 _MAX_CHIEF_RESTARTS = 100
-_FAREWELL_SECONDS = 60.0
+_FAREWELL_SECONDS = 10.0
 
 
 @dataclass
@@ -54,7 +55,7 @@ class _Supervisor:
         self._roster = Location.of(machine.scratch / "roster.json")
         self._dead: dict[str, str] = {}
         self._false_starts: dict[str, int] = {}
-        self._chief_restarts = 0
+        self._chief_restarts = self._closing_crashes = 0
         self._slots = {slot.name: slot for slot in self._plan_slots()}
 
     def run(self) -> None:
@@ -76,7 +77,7 @@ class _Supervisor:
                 continue
             finished_at = finished_at or time.monotonic()
             is_busy = any(slot.pid and self._is_ready(slot.name) for slot in self._slots.values())
-            if not is_chief and (not is_busy or time.monotonic() - finished_at > _FAREWELL_SECONDS):
+            if "chief" not in machine.children and (not is_busy or time.monotonic() - finished_at > _FAREWELL_SECONDS):
                 return
 
     def _plan_slots(self) -> list[_Slot]:
@@ -88,7 +89,7 @@ class _Supervisor:
         for number, share in zip(numbers, resources.divide_this_machine(len(numbers)), strict=True):
             group = number // size
             members = [f"worker-{group * size + rank}" for rank in range(size)]
-            slot = _Slot(f"worker-{number}", share, members[0] if size == 1 else f"group-{group}", members)
+            slot = _Slot(f"worker-{number}", share, layout.slot_name(group, size), members)
             if size > 1:
                 slot.rendezvous = Rendezvous(machine.run.place / "groups" / slot.group, slot.name, members)
                 host = (
@@ -110,6 +111,8 @@ class _Supervisor:
         if not machine.is_finished and ended.code != Ending.PEER_LOST:
             self._count_false_start(ended)
         if ended.name == "chief":
+            if ended.code == Ending.DONE:
+                return  # A worker's tuner_fn runs the whole search.
             if ended.code == Ending.RETIRED:
                 raise SystemExit(128 + signal.SIGTERM)  # Neither success nor failure: either would end the job.
             self._chief_restarts += 1
@@ -118,6 +121,10 @@ class _Supervisor:
             self._start_chief()
             return
         slot = self._slots[ended.name]
+        if ended.code not in set(Ending) and (machine.scratch_of(slot.name) / "closing").exists():
+            self._closing_crashes += 1
+            if self._closing_crashes >= self._search.max_crashes_per_trial and not machine.is_finished:
+                raise JobError(f"{slot.name} died {self._closing_crashes} times after the last trial. It {ended}.")
         slot.pid, slot.is_done = 0, ended.code == Ending.DONE or machine.is_finished
         if ended.code not in set(Ending) or (slot.is_done and not slot.rendezvous):
             slot.dead = {slot.worker: str(ended)}

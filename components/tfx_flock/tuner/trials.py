@@ -15,9 +15,7 @@ from tfx_flock.oracles.proxy import OracleProxy
 from tfx_flock.training import fits
 from tfx_flock.tuner import progress
 from tfx_flock.tuner.group import Group
-from tfx_flock.tuner.trial_files import TrialFiles
-
-_EPOCHS_FOLDER = "tfx-flock-epochs"
+from tfx_flock.tuner.trial_files import EPOCHS_FOLDER, TrialFiles
 
 
 class Trials:
@@ -44,13 +42,15 @@ class Trials:
         except progress.TrialPruned:
             names = (self._objective.name, *describe_objective(self._objective)["parts"])
             return dict.fromkeys(names, self._best_so_far())
+        except SystemExit as request:
+            raise RuntimeError(f"The trial called sys.exit({request.code!r}).") from request
 
     def finish(self, request: dict[str, Any]) -> None:
         if request["outcome"] != "completed":
             return
         if self._is_pruned:
             request["outcome"] = "pruned"
-        elif self._keeps_files and self._group.is_leader and (name := self._files.upload("final", _EPOCHS_FOLDER)):
+        elif self._keeps_files and self._group.is_leader and (name := self._files.upload("final", EPOCHS_FOLDER)):
             request["checkpoint"] = name
 
     def report(self, step: int, value: float) -> None:
@@ -66,10 +66,7 @@ class Trials:
                 "Build it in the hypermodel, or inside `with self.distribution_strategy.scope():`."
             )
         self._proxy.declare()
-        if not self._keeps_files:
-            # Nothing will read these weights, and writing them can cost more than a short epoch.
-            fit.callbacks[:] = [c for c in fit.callbacks if not isinstance(c, compat.SaveBestEpoch)]
-        stem = self._files.directory(self._proxy.trial.trial_id) / _EPOCHS_FOLDER / f"fit-{self._fits}"
+        stem = self._files.directory(self._proxy.trial.trial_id) / EPOCHS_FOLDER / f"fit-{self._fits}"
         self._fits += 1
 
         def after_epoch(epoch: fits.Epoch) -> None:

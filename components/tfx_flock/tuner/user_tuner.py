@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,10 @@ from tfx.components.trainer import fn_args_utils
 
 from tfx_flock.compat import hyperparameters
 from tfx_flock.compat import tuner as compat
+from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
 from tfx_flock.oracles import bridge
+from tfx_flock.processes.children import environment
 from tfx_flock.steps import user_code
 from tfx_flock.steps.task import Task
 
@@ -26,10 +29,25 @@ _BUILT_IN = (
 )
 
 
+class SearchesElsewhere(BaseException):
+    """Unwinds a `tuner_fn` that calls `search()` itself, in each process but the one that may run it."""
+
+
 @dataclass(frozen=True)
 class UserTuner:
     tuner: Any
     fit_kwargs: Mapping[str, Any]
+    has_searched: bool = False
+    """Whether `tuner_fn` called `search()` itself."""
+
+    def overrides(self, *methods: str) -> bool:
+        found = ((getattr(self.tuner, name), getattr(compat.BaseTuner, name)) for name in methods)
+        return any(getattr(own, "__func__", own) is not stock for own, stock in found)
+
+    @property
+    def has_closing_work(self) -> bool:
+        """Whether the user's code runs after the last trial."""
+        return self.overrides("on_search_end", "search", "get_best_hyperparameters")
 
     @property
     def is_built_in(self) -> bool:
@@ -58,22 +76,47 @@ class UserTuner:
         return bool(oracle.allow_new_entries and oracle.tune_new_entries and (has_own_fit or has_own_trial))
 
 
-def build(task: Task) -> UserTuner:
-    for name in [name for name in os.environ if name.startswith("KERASTUNER_")]:
-        del os.environ[name]  # They would start keras-tuner's own server or client.
+@contextlib.contextmanager
+def keras_tuner_mended() -> Iterator[None]:
+    """Every change to keras-tuner that holds for a whole search."""
+    # These variables would start its own server or client.
+    unset = {name: None for name in os.environ if name.startswith("KERASTUNER_")}
+    with environment(unset), hyperparameters.mended(), compat.accepting_both_kerases():
+        yield
+
+
+def build(task: Task, may_search: bool = False) -> UserTuner:
+    """Raises SearchesElsewhere if `tuner_fn` calls `search()`, unless `may_search`."""
     working_dir = os.path.join(task.scratch, "work")
     os.makedirs(working_dir)
     properties = task.invocation.properties
     fn_args = fn_args_utils.get_common_fn_args(task.artifacts()[0], properties, working_dir)
-    with compat.confined_to(working_dir), hyperparameters.repeatable_discovery():
-        return checked(user_code.function(properties, "tuner_fn")(fn_args))
+    # Stock TFX gives these older names to `run_fn` alone, and helpers that both functions call read them.
+    fn_args.schema_file, fn_args.transform_output = fn_args.schema_path, fn_args.transform_graph_path
+    searches = []
+
+    def search(original: Any, *args: Any, **kwargs: Any) -> Any:
+        if not may_search:
+            raise SearchesElsewhere
+        searches.append(original)
+        with hyperparameters.mended():
+            return original(*args, **kwargs)
+
+    tuner_fn = user_code.function(task, "tuner_fn")
+    with (
+        compat.confined_to(working_dir),
+        hyperparameters.repeatable_discovery(),
+        wrapping(compat.BaseTuner, "search", search),
+    ):
+        result = tuner_fn(fn_args)
+    return checked(result, bool(searches))
 
 
-def checked(result: Any) -> UserTuner:
+def checked(result: Any, has_searched: bool = False) -> UserTuner:
     tuner, fit_kwargs = getattr(result, "tuner", None), getattr(result, "fit_kwargs", None)
     if not isinstance(tuner, compat.BaseTuner) or not isinstance(fit_kwargs, Mapping):
         raise ConfigError(
             f"tuner_fn returned {repr(result)[:200]}. It must return "
             "TunerFnResult(tuner=<a keras_tuner tuner>, fit_kwargs=<a dict>)."
         )
-    return UserTuner(tuner, fit_kwargs)
+    return UserTuner(tuner, fit_kwargs, has_searched)

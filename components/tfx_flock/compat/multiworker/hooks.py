@@ -61,7 +61,9 @@ def _install_in_tf_keras() -> None:
 
     _hook(tf_keras.losses.Loss, "__call__", _loss)
     wrap(tf_keras.losses.Loss, "_get_reduction", _get_reduction)
-    _hook(compile_utils.LossesContainer, "__call__", lambda share, call, *a, **k: share.as_written(lambda: call(*a, **k)))
+    _hook(
+        compile_utils.LossesContainer, "__call__", lambda share, call, *a, **k: share.as_written(lambda: call(*a, **k))
+    )
     _hook(losses_utils, "reduce_weighted_loss", _reduce_weighted_loss)
     _hook(losses_utils, "apply_valid_mask", _apply_valid_mask)
     _hook(tf_keras.layers.Layer, "add_loss", _add_loss)
@@ -159,7 +161,9 @@ def _positions_per_valid(share: Share, mask: Any, dtype: Any) -> Any:
     return tf.cast(tf.math.divide_no_nan(whole[0], whole[1]), dtype)
 
 
-def _reduce_values(share: Share, original: Any, values: Any, sample_weight: Any = None, reduction: str = _MEANS[0]) -> Any:
+def _reduce_values(
+    share: Share, original: Any, values: Any, sample_weight: Any = None, reduction: str = _MEANS[0]
+) -> Any:
     if reduction == "sum":
         return share.total(tf.reduce_sum(values))
     if reduction not in _MEANS:
@@ -176,7 +180,9 @@ def _reduce_weighted_loss(share: Share, original: Any, values: Any, reduction: s
 
 def _apply_mask(share: Share, original: Any, sample_weight: Any, mask: Any, dtype: Any, reduction: str) -> Any:
     weights = original(sample_weight, mask, dtype, "sum")
-    return weights * _positions_per_valid(share, mask, dtype) if mask is not None and reduction in _MEANS[:2] else weights
+    return (
+        weights * _positions_per_valid(share, mask, dtype) if mask is not None and reduction in _MEANS[:2] else weights
+    )
 
 
 def _apply_valid_mask(share: Share, original: Any, losses: Any, sample_weight: Any, mask: Any, reduction: Any) -> Any:
@@ -230,7 +236,7 @@ def _is_by_row(function: Any) -> bool:
 
 
 def _construct_metric(original: Any, metric: Any, *args: Any, **kwargs: Any) -> None:
-    _hook_metric_class(type(metric))
+    _hook_metric_class(metric.__class__)
     original(metric, *args, **kwargs)
 
 

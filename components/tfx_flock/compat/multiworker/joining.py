@@ -10,6 +10,8 @@ from tensorflow.python.eager import context
 
 from tfx_flock.compat.patching import wrap
 
+_KEYS_PER_WORKER = 1000
+
 
 class Membership:
     """Joins the cluster in `TF_CONFIG` just before this process's first op.
@@ -33,12 +35,21 @@ class Membership:
         context.Context.ensure_initialized = self._ensure_initialized
         if not runtime._initialized and not runtime._collective_leader:
             with context.eager_mode():
-                tf.distribute.MultiWorkerMirroredStrategy()
+                joined = tf.distribute.MultiWorkerMirroredStrategy().extended
+            # Code that makes no such strategy should see this machine alone, as it would have.
+            job = tf.DeviceSpec.from_string(joined._worker_device)
+            runtime._logical_devices = [d for d in runtime._logical_devices if _task_of(d.name) == (job.job, job.task)]
+            tf.distribute.MirroredStrategy._collective_key_base = _KEYS_PER_WORKER * (1 + joined._id_in_cluster)
         original(runtime)
 
     def _run(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.has_trained_together = True
         return original(*args, **kwargs)
+
+
+def _task_of(device: str) -> tuple[str, int]:
+    spec = tf.DeviceSpec.from_string(device)
+    return spec.job, spec.task
 
 
 def _only_once(original: Callable[..., None], runtime: Any, server: Any) -> None:

@@ -53,7 +53,9 @@ def refusal(model: Any) -> str | None:
         return None
     if not hooks.is_supported_keras():
         low, high = (".".join(map(str, version)) for version in hooks.SUPPORTED_KERAS)
-        return f"several workers need Keras {low} to {high}, and this is {keras.__version__}. Install one, or use tf_keras"
+        return (
+            f"several workers need Keras {low} to {high}, and this is {keras.__version__}. Install one, or use tf_keras"
+        )
     optimizer = getattr(model, "optimizer", None)
     if getattr(getattr(optimizer, "inner_optimizer", optimizer), "gradient_accumulation_steps", None):
         return "gradient_accumulation_steps does not work across workers. Use a larger batch instead"
@@ -83,7 +85,9 @@ def _build_from_spec(original: Any, model: Any, iterator: Any = None, data_batch
     if model.run_eagerly:
         return None  # Its losses and metrics may not be traceable.
     spec = _of_one_replica(iterator._distributed_dataset.element_spec)
-    return original(model, data_batch=tf.nest.map_structure(lambda leaf: leaf if hasattr(leaf, "shape") else None, spec))
+    return original(
+        model, data_batch=tf.nest.map_structure(lambda leaf: leaf if hasattr(leaf, "shape") else None, spec)
+    )
 
 
 def _of_one_replica(spec: Any) -> Any:
@@ -240,7 +244,9 @@ class _Step:
 
     def _on_replicas(self, make_share: Callable[[Any], Share], batch: Any, shares: list[Share]) -> Any:
         def on_replica(data: Any) -> Any:
-            data = tf.nest.map_structure(lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data)
+            data = tf.nest.map_structure(
+                lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data
+            )
             shares.append(share := make_share(data))
             step = tf.autograph.experimental.do_not_convert(self._step)
             if self._autograph and not tf.executing_eagerly():
@@ -270,7 +276,9 @@ class _Step:
 
 
 def _is_scalar(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and value.shape.rank == 0 and (value.dtype.is_floating or value.dtype.is_integer)
+    return (
+        isinstance(value, tf.Tensor) and value.shape.rank == 0 and (value.dtype.is_floating or value.dtype.is_integer)
+    )
 
 
 def _converted(step: Any) -> Any:
