@@ -25,7 +25,8 @@ from tests.support.steps import Steps
 from tests.support.waiting import is_alive
 from tfx_flock import JobError, Search, Vertex
 from tfx_flock.search import journal
-from tfx_flock.search.journal import journal_of
+from tfx_flock.search.events import Settled
+from tfx_flock.storage.run import State
 from tfx_flock.testing import VertexEmulator
 
 TRIALS, WORKERS, LEASE, HANG_SECONDS = 150, 4, 2, 300
@@ -33,8 +34,8 @@ FAULTS = {
     "freeze replica": 2,
     "kill worker": 4,
     "freeze worker": 4,
-    "kill chief": 2,
-    "freeze chief": 2,
+    "kill coordinator": 2,
+    "freeze coordinator": 2,
     "kill job": 1,
     "freeze job": 1,
 }
@@ -93,7 +94,7 @@ class Chaos:
                 supervisors = {ancestor(noted["pid"]) for noted in living}
                 if role == "replica":
                     # With no supervisor awake to kill them, its workers wake holding void results.
-                    supervisors -= {ancestor(n["pid"]) for n in living if n["role"] == "chief"}
+                    supervisors -= {ancestor(n["pid"]) for n in living if n["role"] == "coordinator"}
                     if not supervisors:
                         return
                 victims = [process for top in supervisors for process in (top, *top.children())]
@@ -113,8 +114,8 @@ class Chaos:
     def audit(self, rows):
         scores = {row["trial_id"]: row["score"] for row in rows}
         acknowledged = {(noted["trial"], noted["score"]) for noted in self.step.noted("acknowledged")}
-        events = journal.Reader(journal_of(self.step.state)).read().events
-        settled = [event["trial"] for event in events if event["event"] == "settled"]
+        events = journal.Reader(State(self.step.state).journal).read().events
+        settled = [event.trial for event in events if isinstance(event, Settled)]
         repeats = [settled, [row["x"] for row in rows], [trial for trial, _ in acknowledged]]
         return collections.Counter(
             trials=len(rows),

@@ -8,6 +8,9 @@ import types
 
 import keras_tuner
 
+from tfx_flock.search.client import Client
+from tfx_flock.search.messages import Finish
+
 
 def note(config, kind, **fields):
     with open(os.path.join(config["notes"], f"{kind}.jsonl"), "a") as file:
@@ -16,16 +19,17 @@ def note(config, kind, **fields):
 
 class ChaosTuner(keras_tuner.Tuner):
     def on_search_begin(self):
-        tell = self.oracle.tell
+        call = Client.call
 
-        def witnessed(method, **fields):
-            reply = tell(method, **fields)
-            if "accepted" in reply:
-                kind = "acknowledged" if reply["accepted"] else "refused"
-                note(self.config, kind, trial=self.oracle.assignment["trial"], score=self.score)
+        def witnessed(client, request, **options):
+            reply = call(client, request, **options)
+            if isinstance(request, Finish):
+                note(
+                    self.config, "acknowledged" if reply.accepted else "refused", trial=request.trial, score=self.score
+                )
             return reply
 
-        self.oracle.tell = witnessed
+        Client.call = witnessed
 
     def run_trial(self, trial, **_):
         time.sleep(random.uniform(0.05, 0.5))
@@ -35,7 +39,7 @@ class ChaosTuner(keras_tuner.Tuner):
 
 def tuner_fn(fn_args):
     config, hp, oracles = fn_args.custom_config, keras_tuner.HyperParameters(), keras_tuner.oracles
-    note(config, "process", role="chief" if "/chief-" in fn_args.working_dir else "worker")
+    note(config, "process", role="coordinator" if "/chief-" in fn_args.working_dir else "worker")
     hp.Int("x", 1, config["trials"])
     common = {"objective": keras_tuner.Objective("loss", "min"), "hyperparameters": hp}
     is_grid = config["oracle"] == "grid"

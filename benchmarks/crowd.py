@@ -1,4 +1,4 @@
-"""Many light clients on one real chief. Each speaks the workers' protocol, and sends its own heartbeats."""
+"""Many light clients on one real coordinator. Each speaks the workers' protocol, and sends its own heartbeats."""
 
 import asyncio
 import json
@@ -8,14 +8,15 @@ import time
 import grpc
 
 from benchmarks import contestants, workloads
-from tfx_flock import Search
-from tfx_flock.oracles.bridge import Bridge
+from tfx_flock import Search, schedulers
 from tfx_flock.processes.resources import Ports
 from tfx_flock.search import messages
-from tfx_flock.search.chief import Rules
-from tfx_flock.search.server import Server
-from tfx_flock.search.session import Session
-from tfx_flock.storage import Location
+from tfx_flock.search.coordinator import Rules
+from tfx_flock.search.server import serve
+from tfx_flock.search.service import Service
+from tfx_flock.search.session import Circumstances, Session
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State
 
 TOKEN = "benchmark"
 
@@ -24,7 +25,7 @@ def run(clients, trials, seconds):
     step, ports = contestants.fresh(), Ports()
     config = {"notes": str(step.notes), "oracle": "random", "trials": trials, "clients": clients, "seconds": seconds}
     address = f"127.0.0.1:{ports.take()}"
-    contestants.run_all(_side, [(role, config, address) for role in ("chief", "clients")])
+    contestants.run_all(_side, [(role, config, address) for role in ("coordinator", "clients")])
     ports.close()
     return step
 
@@ -33,9 +34,9 @@ def _side(role, config, address):
     if role == "clients":
         asyncio.run(_clients(config, address))
         return
-    bridge = Bridge(workloads.sleeping_tuner(config, config["notes"]).oracle)
-    about = {"run": "r", "data": {}, "workers": config["clients"]}
-    Server(Session(Location.of(config["notes"]), bridge, Rules(Search()), about), TOKEN).run(address, lambda _: None)
+    scheduler = schedulers.build(workloads.sleeping_tuner(config, config["notes"]).oracle, Search())
+    state, circumstances = State(Location.of(config["notes"])), Circumstances("r", config["clients"], {})
+    serve(Service(Session(state, scheduler, Rules(Search()), circumstances), lambda _: None), address, TOKEN)
 
 
 async def _clients(config, address):

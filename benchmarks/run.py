@@ -29,7 +29,7 @@ def count(epochs):
 ROWS = {
     "overhead": lambda m: [
         (
-            "CPU per no-op trial, chief and 4 workers, 3,000 trials",
+            "CPU per no-op trial, coordinator and 4 workers, 3,000 trials",
             f"{m['ours']:.2f} ms ({m['ours'] / m['optuna']:.2f}x Optuna)",
             f"Optuna {m['optuna']:.2f} ms; keras-tuner {m['keras_tuner']:.1f} ms",
             "No more than Optuna",
@@ -45,7 +45,7 @@ ROWS = {
             m["large"] <= 1.2 * m["small"],
         ),
         (
-            "Chief's memory per added trial, up to 4,000 and on to 10,000",
+            "Coordinator's memory per added trial, up to 4,000 and on to 10,000",
             f"{m['early_kb']:.1f} and {m['late_kb']:.1f} KB",
             "",
             "Linear",

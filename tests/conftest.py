@@ -43,7 +43,7 @@ def step(tmp_path, warm):
 
 @pytest.fixture
 def mended():
-    """keras-tuner as the chief and the workers see it."""
+    """keras-tuner as the coordinator and the workers see it."""
     from tfx_flock.tuner import user_tuner
 
     with user_tuner.keras_tuner_mended():

@@ -6,21 +6,21 @@ Importing this package loads nothing heavy: each name is imported when it is fir
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tfx_flock.backends.kubernetes.settings import Kubernetes as Kubernetes
+    from tfx_flock.backends.kubernetes.settings import Resources as Resources
+    from tfx_flock.backends.local.settings import Local as Local
+    from tfx_flock.backends.vertex.settings import Machine as Machine
+    from tfx_flock.backends.vertex.settings import ReductionServer as ReductionServer
+    from tfx_flock.backends.vertex.settings import Vertex as Vertex
     from tfx_flock.errors import ConfigError as ConfigError
     from tfx_flock.errors import DataError as DataError
     from tfx_flock.errors import FlockError as FlockError
     from tfx_flock.errors import JobError as JobError
     from tfx_flock.errors import JournalError as JournalError
     from tfx_flock.report.table import load_search as load_search
-    from tfx_flock.settings.backend import Local as Local
-    from tfx_flock.settings.kubernetes import Kubernetes as Kubernetes
-    from tfx_flock.settings.kubernetes import Resources as Resources
-    from tfx_flock.settings.vertex import Machine as Machine
-    from tfx_flock.settings.vertex import ReductionServer as ReductionServer
-    from tfx_flock.settings.vertex import Vertex as Vertex
     from tfx_flock.settings.work import Replicas as Replicas
     from tfx_flock.settings.work import Search as Search
     from tfx_flock.trainer.component import Trainer as Trainer
@@ -35,18 +35,18 @@ _HOMES = {
     "FlockError": "errors",
     "JobError": "errors",
     "JournalError": "errors",
-    "Kubernetes": "settings.kubernetes",
-    "Local": "settings.backend",
-    "Machine": "settings.vertex",
-    "ReductionServer": "settings.vertex",
+    "Kubernetes": "backends.kubernetes.settings",
+    "Local": "backends.local.settings",
+    "Machine": "backends.vertex.settings",
+    "ReductionServer": "backends.vertex.settings",
     "Replicas": "settings.work",
-    "Resources": "settings.kubernetes",
+    "Resources": "backends.kubernetes.settings",
     "Search": "settings.work",
     "Trainer": "trainer.component",
     "TrainerExecutor": "trainer.executor",
     "Tuner": "tuner.component",
     "TunerExecutor": "tuner.executor",
-    "Vertex": "settings.vertex",
+    "Vertex": "backends.vertex.settings",
     "load_search": "report.table",
     "report_progress": "tuner.progress",
 }
@@ -54,7 +54,7 @@ __all__ = list(_HOMES)
 
 if not TYPE_CHECKING:  # Type checkers should still catch a misspelt name.
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name in ("cluster", "testing", "training"):
             return importlib.import_module(f"{__name__}.{name}")
         if name not in _HOMES:

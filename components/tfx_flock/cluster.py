@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 from tfx_flock.errors import ClusterError
 
@@ -73,12 +73,12 @@ class Cluster:
         """The value for `TF_CONFIG`, or None where it should be unset."""
         if not self.addresses:
             return None
-        config: dict[str, Any] = {"cluster": self.addresses, "task": {"type": self.role, "index": self.index}}
+        config: dict[str, object] = {"cluster": self.addresses, "task": {"type": self.role, "index": self.index}}
         if self.rpc_layer:
             config["rpc_layer"] = self.rpc_layer
         return json.dumps(config)
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> dict[str, object]:
         """What `tfx-flock cluster` prints."""
         return {
             "role": self.role,
@@ -138,10 +138,10 @@ def _parse(text: str) -> Cluster | None:
         if role == "worker":
             role, index = ("chief", 0) if index == 0 else ("worker", index - 1)
     ordered = {name: addresses[name] for name in ROLES if addresses.get(name)}
-    return Cluster(role, index, ordered, spec.get("rpc_layer"))
+    return Cluster(role, index, ordered, str(spec["rpc_layer"]) if spec.get("rpc_layer") else None)
 
 
-def _load(text: str) -> dict[str, Any]:
+def _load(text: str) -> dict[str, object]:
     text = text.lstrip("\ufeff").strip()
     try:
         spec = json.loads(text or "{}", object_pairs_hook=_without_repeats)
@@ -152,7 +152,7 @@ def _load(text: str) -> dict[str, Any]:
     return spec
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     keys = [key for key, _ in pairs]
     if repeated := sorted({key for key in keys if keys.count(key) > 1}):
         raise ClusterError(f"repeats the keys {repeated}. Give each once.")

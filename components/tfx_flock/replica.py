@@ -3,27 +3,33 @@
 from __future__ import annotations
 
 import importlib
+import signal
 import sys
 import tempfile
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from tfx_flock import cluster
+from tfx_flock.backends.job import FAILED_EXIT
 from tfx_flock.errors import FlockError
-from tfx_flock.jobs.job import FAILED_EXIT
 from tfx_flock.processes import children
-from tfx_flock.steps import imports
-from tfx_flock.steps.machine import Aborted, Machine
-from tfx_flock.steps.run import Run
-from tfx_flock.storage import Location
+from tfx_flock.runtime import imports
+from tfx_flock.runtime.program import PlanT
+from tfx_flock.runtime.supervision import Aborted, Superseded, Supervision
+from tfx_flock.storage.invocation import SearchPlan
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import Run
+from tfx_flock.trainer import supervisor as trainer
+from tfx_flock.tuner import supervisor as tuner
 
-_TASK_MODULES = ("tfx_flock.tuner.chief", "tfx_flock.tuner.worker", "tfx_flock.trainer.tasks")
+_PROGRAMS = ("tfx_flock.tuner.coordination", "tfx_flock.tuner.worker", "tfx_flock.trainer.work")
 
 
 def preload() -> None:
     imports.preload()
-    for module in _TASK_MODULES:
+    for module in _PROGRAMS:
         importlib.import_module(module)
 
 
@@ -32,17 +38,25 @@ def main(argv: list[str]) -> int:
     run = Run(Location.of(argv[0]).parent)
     if not run.place.is_local:
         imports.preload()  # Reading a bucket imports TensorFlow, and must not choose its Keras.
-    invocation = run.read_invocation()
-    name = "replica"
+    invocation = run.invocation.read()
+    if invocation is None:
+        raise FileNotFoundError(f"{argv[0]} does not exist. Do replicas share the step's storage?")
+    name, plan = "replica", invocation.plan
     try:
         view = cluster.current()
         name = view.name
         with tempfile.TemporaryDirectory(prefix="tfx-flock-", ignore_cleanup_errors=True) as scratch:
-            _serve(Machine(run, invocation, view, Path(scratch)))
+            if isinstance(plan, SearchPlan):
+                _serve(Supervision(run, invocation, plan, view, Path(scratch)), tuner.supervise)
+            else:
+                _serve(Supervision(run, invocation, plan, view, Path(scratch)), trainer.supervise)
+    except Superseded:
+        print(f"Another replica has taken the place of {name}, so this one stops.")
+        return 128 + signal.SIGTERM  # Neither success nor failure: either would end the job.
     except Aborted:
         failure = run.first_failure()
-        print(f"{failure['name']} failed:\n{failure['message']}" if failure else "The job was cancelled.")
-        if failure and failure["name"] != name and invocation.kind == "trainer":
+        print(f"{failure.name} failed:\n{failure.message}" if failure else "The job was cancelled.")
+        if failure and failure.name != name and invocation.kind == "trainer":
             time.sleep(1)  # So that the service blames the replica that failed first.
         return FAILED_EXIT
     except Exception as error:
@@ -52,24 +66,19 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _serve(machine: Machine) -> None:
-    machine.look()
-    if machine.is_finished:
+def _serve(supervision: Supervision[PlanT], supervise: Callable[[Supervision[PlanT]], None]) -> None:
+    supervision.look()
+    if supervision.is_finished:
         return
     if children.can_fork():
         preload()
-    supervisor = importlib.import_module(f"tfx_flock.{machine.invocation.kind}.supervisor")
-    machine.run.signal(f"arrived.{machine.cluster.name}")
-    name = machine.cluster.name
+    supervision.arrive()
     try:
-        with machine.children:
-            supervisor.supervise(machine)
+        with supervision.children:
+            supervise(supervision)
     finally:
-        machine.logs.sync(final=True)
-    if machine.cluster.is_chief:
-        machine.see_peers_out()
-    else:
-        machine.run.signal(f"left.{name}")
+        supervision.logs.sync(final=True)
+    supervision.depart()
 
 
 if __name__ == "__main__":

@@ -6,11 +6,10 @@ import pytest
 from google.api_core import exceptions
 from google.cloud import aiplatform_v1 as api
 
-from tests.support.waiting import until
+from tests.support.waiting import ending_of, until
 from tfx_flock import JobError, Vertex
-from tfx_flock.jobs import vertex
-from tfx_flock.jobs.job import Job, State
-from tfx_flock.jobs.watch import watch
+from tfx_flock.backends.job import Job, State
+from tfx_flock.backends.vertex import backend as vertex
 from tfx_flock.testing import VertexEmulator
 
 SETTINGS = Vertex(project="demo", region="us-central1", image="image")
@@ -36,7 +35,7 @@ def create(*scripts, **fields):
 
 
 def finish(name):
-    return watch(vertex.VertexBackend(SETTINGS), name, 60, lambda line: None)
+    return ending_of(vertex.VertexBackend(SETTINGS), name)
 
 
 @pytest.mark.parametrize("code", ["UNAVAILABLE", "DEADLINE_EXCEEDED", "INTERNAL", "RESOURCE_EXHAUSTED"])

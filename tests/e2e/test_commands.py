@@ -9,10 +9,11 @@ from tests.e2e.test_vertex import VERTEX
 from tests.support.waiting import is_alive, until
 from tests.unit.test_cluster import tfx_flock
 from tfx_flock import JobError, Search, load_search
-from tfx_flock.jobs import backends
-from tfx_flock.steps import launch
-from tfx_flock.steps.run import Run
-from tfx_flock.storage import Location
+from tfx_flock.backends import table as backends
+from tfx_flock.launch import launch
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.notes import Submitted
+from tfx_flock.storage.run import State
 
 
 def as_json(*words):
@@ -75,8 +76,8 @@ def test_a_queued_job_whose_executor_is_gone_is_cancelled(tmp_path, emulator, mo
     from tfx_flock import cli
 
     emulator.delay_start(0, 600)
-    run = Run.new(Location.of(tmp_path), "ab")
-    run.note("job", {"kind": "tuner", "title": "Tuner", "backend": backends.address_of(VERTEX)})
+    run = State(Location.of(tmp_path)).new_run("ab")
+    run.submitted.write(Submitted("tuner", "Tuner", backends.address_of(VERTEX), "elsewhere", 1))
     backends.connect(VERTEX).submit(launch.job_for(run, launch.shape("Tuner", 1)))
     monkeypatch.setattr("tfx_flock.cli.steps._EXECUTOR_SECONDS", 0)
     assert cli.main(["cancel", str(tmp_path)]) == 0

@@ -15,12 +15,14 @@ from tfx.types import Channel, standard_artifacts
 from tests.support.waiting import is_alive, until
 from tests.unit.test_vertex_request import CONFIGS
 from tfx_flock import ConfigError, JobError, Replicas, Tuner, Vertex
+from tfx_flock.storage.signals import Left
 
 VERTEX = Vertex(project="demo", region="us-central1", image="example.invalid/image")
 EXECUTOR = """
 import pathlib, sys
 from tests.support.steps import Steps
 from tfx_flock import Vertex
+from tfx_flock.storage.signals import Left
 step = Steps(sys.argv[1])
 step.backend = Vertex.from_json(sys.argv[2])
 step.tune(fault="wait")
@@ -49,7 +51,7 @@ def test_one_replica_sends_exactly_what_was_previewed(step, emulator, capfd):
     assert "https://console.cloud.google.com/vertex-ai/locations/us-central1/training/1?project=demo" in log
     assert "job running" in log
     assert "job succeeded" in log
-    assert step.run().read_invocation().token not in log + str(job) + str(emulator.logs(job.name))
+    assert step.run().invocation.read().token not in log + str(job) + str(emulator.logs(job.name))
 
 
 @pytest.mark.parametrize(("per_replica", "late_pool"), [(3, 0), (2, 0), (1, 1)])
@@ -61,8 +63,8 @@ def test_trials_run_at_once_however_replicas_are_packed_and_started(step, emulat
     (step.notes / "go").touch()
 
     assert len(search.result()) == 6
-    assert len(step.noted("farewell")) == 3, "the primary let every worker finish"
-    assert sum(name.startswith("left.") for name in step.run().signals()) == -(-3 // per_replica) - 1
+    assert [noted["best"] for noted in step.noted("farewell")] == [[0.1, 1.1]]
+    assert sum(isinstance(fact, Left) for fact in step.run().signals()) == -(-3 // per_replica) - 1
 
 
 def test_a_replica_that_never_arrives_does_not_hold_up_a_search(step, emulator):
@@ -89,7 +91,9 @@ def test_a_failure_carries_the_services_reason_and_the_traceback(step):
 def test_local_paths_are_refused_where_there_is_no_emulator(step, emulator, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delenv("TFX_FLOCK_VERTEX_EMULATOR_HOST")
-        patch.setattr("tfx_flock.jobs.vertex.VertexBackend._client", None)  # Nothing may look for credentials.
+        patch.setattr(
+            "tfx_flock.backends.vertex.backend.VertexBackend._client", None
+        )  # Nothing may look for credentials.
         with pytest.raises(ConfigError, match="is a local path"):
             step.tune()
     assert not os.path.exists(step.state.uri)

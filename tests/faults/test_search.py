@@ -13,14 +13,14 @@ from tests.support.slow_store import SlowStore
 from tests.support.steps import write_examples
 from tests.support.waiting import is_alive, until
 from tfx_flock import JobError, Search, Vertex, replica
-from tfx_flock.search.ledger import TrialStatus
+from tfx_flock.search.events import TrialStatus
 
 
 def starts(step):
     return collections.Counter(trial["x"] for trial in step.noted("started"))
 
 
-def chiefs(step):
+def coordinators(step):
     return [built["pid"] for built in step.noted("built") if built["is_chief"]]
 
 
@@ -35,22 +35,22 @@ def directory(request, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
-def test_workers_deliver_what_they_hold_to_a_restarted_chief(step, directory, number):
+def test_workers_deliver_what_they_hold_to_a_restarted_coordinator(step, directory, number):
     settings = Search(directory=directory, lease_timeout=4)
     search = step.in_background(step.tune, search=settings, oracle="own", faults={"2": "wait", "3": "wait"})
     until(lambda: starts(step)[2] and starts(step)[3])
-    os.kill(chiefs(step)[0], number)
+    os.kill(coordinators(step)[0], number)
     (step.notes / "go").touch()
 
     assert [row["x"] for row in search.result()] == list(range(6))
     assert starts(step) == dict.fromkeys(range(6), 1)
-    assert len(chiefs(step)) == 2
+    assert len(coordinators(step)) == 2
 
 
 def test_a_killed_replica_carries_on_and_only_trials_in_flight_run_again(step):
     search = step.in_background(step.tune, faults={"2": "wait once", "3": "wait once"})
     until(lambda: (step.notes / "fault-2").exists() and (step.notes / "fault-3").exists())
-    ancestor(chiefs(step)[0]).kill()
+    ancestor(coordinators(step)[0]).kill()
     assert len(search.result()) == 6
     assert starts(step) == {0: 1, 1: 1, 2: 2, 3: 2, 4: 1, 5: 1}
 
@@ -70,7 +70,7 @@ def test_a_search_survives_preemption(step, emulator, target):
 def test_a_retried_step_resumes_after_its_outputs_were_deleted(step):
     search = step.in_background(step.tune, faults={"2": "wait once", "3": "wait once"})
     until(lambda: (step.notes / "fault-2").exists() and (step.notes / "fault-3").exists())
-    ancestor(chiefs(step)[0], 2).kill()
+    ancestor(coordinators(step)[0], 2).kill()
     with pytest.raises(JobError, match="SIGKILL"):
         search.result()
     assert len(step.tune()) == 6
@@ -114,7 +114,7 @@ def test_a_worker_whose_memory_has_grown_is_replaced_between_trials(step):
 def test_a_replica_that_arrives_after_the_end_exits_with_0(step):
     step.tune(trials=1)
     built = step.noted("built")
-    assert replica.main([step.run().invocation_file.uri]) == 0
+    assert replica.main([step.run().invocation.place.uri]) == 0
     assert step.noted("built") == built
 
 
@@ -128,7 +128,7 @@ def test_a_replica_that_arrives_after_the_end_exits_with_0(step):
 def test_a_time_budget_ends_a_stuck_trial_and_publishes_the_best_so_far(step, search, reason, statuses):
     assert len(step.tune(search=search, faults={"0": "wait"})) == 5
     ledger = step.ledger()
-    assert (ledger.ended["reason"], {trial.status for trial in ledger.trials.values()}) == (reason, statuses)
+    assert (ledger.ended.reason, {trial.status for trial in ledger.trials.values()}) == (reason, statuses)
     assert step.best() == {"x": 1}
 
 

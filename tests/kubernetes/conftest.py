@@ -29,6 +29,6 @@ def kind():
 
 @pytest.fixture
 def settings(plane, namespace, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr("tfx_flock.jobs.kubernetes.KubernetesBackend.poll_seconds", 0.2)
+    monkeypatch.setattr("tfx_flock.backends.kubernetes.backend.KubernetesBackend.poll_seconds", 0.2)
     claims = {"work": str(tmp_path), "code": __file__.partition("/tests/")[0]}
     return Kubernetes(image="image", kind=kind, kubeconfig=plane.kubeconfig("flock", namespace), claims=claims)

@@ -5,17 +5,17 @@ import collections
 import contextlib
 import socket
 import threading
+import time
 from dataclasses import replace
 
 import pytest
 
 from tests.e2e.test_trainer import reference
 from tests.support.contract import BackendContract
-from tests.support.waiting import is_alive, until
+from tests.support.waiting import ending_of, is_alive, until
 from tfx_flock import ConfigError, JobError, Replicas, Resources
-from tfx_flock.jobs import backends
-from tfx_flock.jobs.job import Job, State
-from tfx_flock.jobs.watch import watch
+from tfx_flock.backends import table as backends
+from tfx_flock.backends.job import Job, State
 
 BOTH_KINDS = pytest.mark.parametrize("kind", ["Job", "TFJob"])
 SLEEPER = Job("ab12", "title", "timeit", "import time; time.sleep(60)", workers=2)
@@ -87,9 +87,7 @@ def test_the_error_has_the_replicas_traceback(step, settings, objects):
 
 def test_an_image_without_the_package_says_so(settings):
     backend = backends.connect(settings)
-    assert (
-        "No module named absent" in watch(backend, backend.submit(replace(SLEEPER, module="absent")), 60, print).reason
-    )
+    assert "No module named absent" in ending_of(backend, backend.submit(replace(SLEEPER, module="absent"))).reason
 
 
 @BOTH_KINDS
@@ -172,8 +170,9 @@ def test_a_queued_job_waits_past_the_start_deadline(settings, plane, namespace):
     plane.call(
         "PATCH", f"/apis/batch/v1/namespaces/{namespace}/jobs/{name.partition('.')[0]}", {"spec": {"suspend": True}}
     )
-    with pytest.raises(JobError, match="still pending: suspended"):
-        watch(backend, name, 1, print)
+    until(lambda: str(backend.status(name)).startswith("pending: suspended"))
+    time.sleep(1)
+    assert backend.status(name).state is State.PENDING
 
 
 @BOTH_KINDS
@@ -195,7 +194,7 @@ def test_a_second_executor_reattaches(step, settings, objects):
     until(lambda: len(step.noted("started")) == 2)
     (job,) = objects("jobs")
     second = step.in_background(step.tune, fault="wait")
-    until(lambda: step.run().read_note("reattached"))
+    until(lambda: step.run().reattached.read())
     assert [each["metadata"]["uid"] for each in objects("jobs")] == [job["metadata"]["uid"]]
     (step.notes / "go").touch()
     assert first.result() == second.result()
@@ -229,7 +228,7 @@ def test_in_a_pod_it_uses_the_pods_own_account(settings, plane, namespace, objec
         (tmp_path / name).write_text(text)
     monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
     monkeypatch.setattr("kubernetes.config.incluster_config.SERVICE_CERT_FILENAME", str(plane.certificate))
-    monkeypatch.setattr("tfx_flock.jobs.kubernetes_api._OWN_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.setattr("tfx_flock.backends.kubernetes.api._OWN_NAMESPACE", tmp_path / "namespace")
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(plane.port))
     backends.connect(replace(settings, kubeconfig=None)).submit(SLEEPER)

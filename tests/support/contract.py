@@ -5,10 +5,9 @@ import secrets
 
 import pytest
 
-from tests.support.waiting import is_alive, until
-from tfx_flock.jobs import backends
-from tfx_flock.jobs.job import Job, State
-from tfx_flock.jobs.watch import watch
+from tests.support.waiting import ending_of, is_alive, until
+from tfx_flock.backends import table as backends
+from tfx_flock.backends.job import Job, State
 
 AWKWARD = "$(TFX) $$ $$(x) 'q' \"d\" ; é\n"
 
@@ -41,7 +40,7 @@ class BackendContract:
         return self.names[-1]
 
     def finish(self, name):
-        return watch(self.backend, name, 120, lambda line: None)
+        return ending_of(self.backend, name)
 
     def seen(self):
         return {file.name.removesuffix(".seen"): json.loads(file.read_text()) for file in self.folder.glob("*.seen")}

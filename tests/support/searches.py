@@ -1,10 +1,14 @@
 """Drives a search by hand: no threads, no network, and a clock that the test moves."""
 
 from tfx_flock import Search
+from tfx_flock.search import events, messages
 from tfx_flock.search.agenda import work_through
-from tfx_flock.search.chief import Rules
-from tfx_flock.search.session import Session
-from tfx_flock.storage import Location
+from tfx_flock.search.coordinator import Rules
+from tfx_flock.search.events import Objective, Outcome, Report, TrialStatus
+from tfx_flock.search.scheduler import Decision, Description
+from tfx_flock.search.session import Circumstances, Session
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State
 
 
 class Clock:
@@ -15,58 +19,58 @@ class Clock:
         return self.now
 
 
-class ListOracle:
+class ListScheduler:
     """Proposes x = 0, 1, 2 and so on. A trial's score is the `loss` that it reports."""
 
     def __init__(self, trials=3):
         self.trials, self.proposed, self.settled = trials, 0, []
 
     def describe(self):
-        objective = {"name": "loss", "direction": "min", "parts": {"loss": "min"}}
-        return {
-            "signature": {"oracle": "list", "objective": objective, "space": []},
-            "seed": 1,
-            "max_trials": self.trials,
-        }
+        return Description("list", Objective("loss", "min", {"loss": "min"}), [], 1, self.trials)
 
-    def replay(self, events):
-        self.proposed = sum(event["event"] == "proposed" for event in events)
-        self.settled = [event["trial"] for event in events if event["event"] == "settled"]
+    def replay(self, history):
+        self.proposed = sum(isinstance(event, events.Proposed) for event in history)
+        self.settled = [event.trial for event in history if isinstance(event, events.Settled)]
 
-    def propose(self):
+    def suggest(self):
         if self.proposed == self.trials:
             return None
         self.proposed += 1
-        return {"event": "proposed", "trial": str(self.proposed - 1), "values": {"x": self.proposed - 1}}
+        return events.Proposed(trial=str(self.proposed - 1), values={"x": self.proposed - 1})
 
-    def declare(self, trial_id, space):
-        return {"event": "declared", "trial": trial_id, "declarations": space}
+    def on_declared(self, trial_id, declarations):
+        return events.Declared(trial=trial_id, declarations=declarations)
 
-    def settle(self, trial):
+    def on_progress(self, trial_id, step, value):
+        return Decision.CONTINUE
+
+    def on_result(self, trial):
         self.settled.append(trial.id)
-        event = {"event": "settled", "trial": trial.id, "status": "failed"}
-        if trial.result["outcome"] in ("completed", "pruned"):
-            score = trial.result["reports"][0]["metrics"]["loss"]
-            event |= {"status": trial.result["outcome"], "score": score, "objectives": {"loss": score}}
-        return event
+        if not trial.result.outcome.is_scored:
+            return events.Settled(trial=trial.id, status=TrialStatus.FAILED)
+        status, score = TrialStatus(trial.result.outcome.value), trial.result.reports[0].metrics["loss"]
+        return events.Settled(trial=trial.id, status=status, score=score, objectives={"loss": score})
 
 
 def report(worker, trial, attempt, loss=1.0, outcome="completed", **fields):
-    reports = [{"step": 0, "metrics": loss if isinstance(loss, dict) else {"loss": loss}}]
-    return {"worker": worker, "trial": trial, "attempt": attempt, "outcome": outcome, "reports": reports, **fields}
+    metrics = {name: float(value) for name, value in (loss if isinstance(loss, dict) else {"loss": loss}).items()}
+    return messages.Finish(worker, trial, attempt, Outcome(outcome), **{"reports": [Report(0, metrics)], **fields})
+
+
+def open_session(folder, scheduler=None, search=None, run="run-1", clock=None, data=None, **rules):
+    circumstances, rules = Circumstances(run, 2, data or {}), Rules(search or Search(), **rules)
+    return Session(State(Location.of(folder)), scheduler or ListScheduler(), rules, circumstances, clock)
 
 
 class Driver:
-    def __init__(self, folder, oracle=None, search=None, run="run-1", clock=None, pruner=None, data=None, **rules):
+    def __init__(self, folder, scheduler=None, search=None, clock=None, **options):
         self.clock = clock or Clock()
-        about = {"run": run, "data": data or {}, "workers": 2}
-        rules = Rules(search or Search(), **rules)
-        self.session = Session(Location.of(folder), oracle or ListOracle(), rules, about, pruner, self.clock)
-        self.chief, self.ledger = self.session.chief, self.session.chief.ledger
+        self.session = open_session(folder, scheduler, search, clock=self.clock, **options)
+        self.coordinator, self.ledger = self.session.coordinator, self.session.coordinator.ledger
 
     def think(self, idle=0):
-        while tasks := self.session.agenda.next_tasks(idle):
-            for event, _ in work_through(tasks):
+        while questions := self.session.agenda.next_questions(idle):
+            for event, _ in work_through(questions):
                 self.session.agenda.done(event, 0)
 
     def flush(self):
@@ -74,15 +78,18 @@ class Driver:
             self.session.write(batch)
 
     def ask(self, worker):
-        self.chief.enrol(worker)
+        self.coordinator.enrol(worker)
         self.think(idle=1)
-        trial = self.chief.assign(worker)
+        trial = self.coordinator.assign(worker)
         self.flush()
         return trial
 
-    def finish(self, worker, *args, **fields):
+    def lease(self, worker):
         trial = self.ledger.leases[worker]
-        accepted = self.chief.finish(report(worker, trial.id, len(trial.attempts), *args, **fields))
+        return worker, trial.id, len(trial.attempts)
+
+    def finish(self, worker, *args, **fields):
+        accepted = self.coordinator.finish(report(*self.lease(worker), *args, **fields))
         self.think()
         self.flush()
         return accepted
@@ -90,6 +97,6 @@ class Driver:
     def wait(self, seconds, alive=()):
         for _ in range(int(seconds)):
             self.clock.now += 1
-            self.chief.heartbeat(alive, {})
-            self.chief.tick()
+            self.coordinator.heartbeat(alive, {})
+            self.coordinator.tick()
         self.think()

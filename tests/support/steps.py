@@ -10,10 +10,9 @@ from tfx.types import standard_artifacts as types
 from tests.support import stock
 from tfx_flock import TrainerExecutor, TunerExecutor
 from tfx_flock.search import journal
-from tfx_flock.search.journal import journal_of
 from tfx_flock.search.ledger import Ledger
-from tfx_flock.steps.run import Run
-from tfx_flock.storage import Location
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State
 
 MODULES = Path(__file__).parent.parent / "modules"
 
@@ -92,10 +91,10 @@ class Steps:
         return json.loads((self.output("best_hyperparameters") / "best_hyperparameters.txt").read_text())["values"]
 
     def ledger(self):
-        return Ledger(journal.Reader(journal_of(self.state)).read().events)
+        return Ledger(journal.Reader(State(self.state).journal).read().events)
 
     def run(self):
-        return Run.all_in(self.state)[-1]
+        return State(self.state).runs()[-1]
 
     def noted(self, kind):
         """What the module's `note` calls have recorded, in order."""

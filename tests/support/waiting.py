@@ -17,3 +17,12 @@ def is_alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def ending_of(backend, job):
+    """The job's final status."""
+    deadline = time.monotonic() + 120
+    while not (status := backend.status(job)).state.is_final:
+        assert time.monotonic() < deadline, f"still {status}"
+        time.sleep(backend.poll_seconds)
+    return status

@@ -10,7 +10,7 @@ import tempfile
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
-_MODULES = ("tfx_flock.jobs.local_host", "tfx_flock.replica")
+_MODULES = ("tfx_flock.backends.local.host", "tfx_flock.replica")
 COLD_POPEN = subprocess.Popen
 
 

@@ -1,5 +1,6 @@
 """What a release stored must open whole in every later one. Never rewrite a fixture: add one for a new version."""
 
+import json
 import math
 import shutil
 from pathlib import Path
@@ -7,11 +8,13 @@ from pathlib import Path
 import keras_tuner
 import pytest
 
-from tests.unit.test_oracles import oracle, points, run, wide
+from tests.support.scheduling import points, run, scheduler
+from tests.support.spaces import oracle, wide
 from tfx_flock import load_search
-from tfx_flock.oracles.bridge import Bridge
 from tfx_flock.report import status
-from tfx_flock.storage import Location
+from tfx_flock.search import events
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State
 
 V1 = Path(__file__).parent.parent / "data/state-v1"
 
@@ -23,15 +26,27 @@ def test_version_1_is_read_whole():
         [3.45, math.nan, math.nan, 9.5, 1.2968948351988385, math.nan], nan_ok=True
     )
     assert (trials.attempts[3], trials.error[1].endswith("ValueError: boom")) == (2, True)
-    step = status.describe(Location.of(V1))
-    assert (step["title"], step["state"], step["search"]["end_reason"]) == ("example-Tuner", "succeeded", "timeout")
-    assert step["search"]["best"]["values"] == {"kind": "b", "depth": 1, "rate": 0.2, "x": 0.8112793523490414}
+    step = status.describe(State(Location.of(V1)))
+    assert (step.title, step.state, step.search.end_reason) == ("example-Tuner", "succeeded", "timeout")
+    assert step.search.best.values == {"kind": "b", "depth": 1, "rate": 0.2, "x": 0.8112793523490414}
 
 
-def test_version_1_is_resumed_and_extended(tmp_path):
+def test_version_1_is_resumed_and_extended(tmp_path, mended):
     state = shutil.copytree(V1, tmp_path / "state")
     search = run(
-        state, Bridge(oracle(keras_tuner.oracles.RandomSearchOracle, wide, declared=False, max_trials=8)), wide
+        state, scheduler(oracle(keras_tuner.oracles.RandomSearchOracle, wide, declared=False, max_trials=8)), wide
     )
     assert [point["x"] for point in points(search)][:6] == list(load_search(V1)["params.x"])
     assert [len(trial.attempts) for trial in search.ledger.trials.values()] == [1, 1, 1, 2, 1, 2, 1, 1]
+
+
+def test_version_1_events_are_written_as_they_were():
+    """Fields that are empty may be left out, as version 1 readers allow."""
+
+    def spelt(event):
+        return json.dumps({name: value for name, value in event.items() if value not in (None, [], {})}, sort_keys=True)
+
+    files = V1.glob("journal/*.json")
+    stored = [e for file in files for batch in json.loads(file.read_text().partition("\n")[2]) for e in batch["events"]]
+    assert len({event["event"] for event in stored}) >= 8
+    assert [spelt(events.to_json(events.from_json(event))) for event in stored] == list(map(spelt, stored))

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfx_flock import DataError, cli, training
-from tfx_flock.storage import Location
-from tfx_flock.training import inputs, records
+from tfx_flock.inputs import checks, tfrecords
+from tfx_flock.storage.location import Location
 
 RECORDS = [b"record %d" % number * 9 for number in range(50)]
 
@@ -25,7 +25,7 @@ def write(file, compression="", rows=RECORDS):
 
 
 def problems(folder, **options):
-    checked = inputs.check(list(Location.of(folder).files()), **options)
+    checked = checks.check(list(Location.of(folder).files()), **options)
     return checked.problems + checked.misnamed
 
 
@@ -76,7 +76,7 @@ def test_valid_data_passes(tmp_path):
     write(tmp_path / "shards/1.gz", "GZIP", [])
     (tmp_path / "shards/2.gz").touch()
     (tmp_path / "shards/3.gz").write_bytes(write(tmp_path / "shards/4.gz", "GZIP").read_bytes() * 2)
-    write(tmp_path / "shards/5.gz", "GZIP", [b"x" * 3 * inputs.SAMPLED_BYTES])
+    write(tmp_path / "shards/5.gz", "GZIP", [b"x" * 3 * checks.SAMPLED_BYTES])
     pyarrow.parquet.write_table(pyarrow.table({"x": [1]}), tmp_path / "parquet/data.parquet")
     assert (
         problems(tmp_path / "shards")
@@ -94,7 +94,7 @@ def test_whatever_tensorflow_writes_is_read_back(tmp_path_factory, sizes, compre
     """The odd sizes make a record's length look like a compressed file's magic number."""
     rows = [bytes(size) for size in sizes]
     file = Location.of(write(tmp_path_factory.mktemp("records") / "file", compression, rows))
-    assert records.inspect(file, None) == records.Finding(compression or "uncompressed", len(rows), is_whole=True)
+    assert tfrecords.inspect(file, None) == tfrecords.Finding(compression or "uncompressed", len(rows), is_whole=True)
 
 
 def test_the_cost_is_bounded_and_a_full_scan_finds_the_rest(tmp_path, capsys):

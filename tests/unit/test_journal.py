@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from tfx_flock import JournalError
-from tfx_flock.search import journal
+from tfx_flock.search import events, journal
 from tfx_flock.search.journal import Deposed, Reader, Writer
-from tfx_flock.storage import Location
+from tfx_flock.storage.location import Location
 
 
 @pytest.fixture
@@ -14,15 +14,19 @@ def place(tmp_path):
     return Location.of(tmp_path)
 
 
+def carrying(number):
+    return events.Proposed(trial="0", values={"n": number})
+
+
 def write(place, *numbers):
     writer = Writer(Reader(place))
     for number in numbers:
-        writer.append([{"n": number}])
+        writer.append([carrying(number)])
     return writer
 
 
 def read(place):
-    return [event["n"] for event in Reader(place).read().events]
+    return [event.values["n"] for event in Reader(place).read().events]
 
 
 def objects(place):
@@ -33,7 +37,7 @@ def snapshot(place):
     return {file: file.read() for file in place.files()}
 
 
-def test_chiefs_extend_each_others_records(place):
+def test_coordinators_extend_each_others_records(place):
     write(place, 1, 2)
     write(place)
     write(place, 3)
@@ -86,12 +90,23 @@ def test_a_newer_last_write_is_not_taken_for_a_torn_one(place):
         read(place)
 
 
-def test_only_the_newer_of_two_live_chiefs_can_extend_it(place):
+@pytest.mark.parametrize("event", [{"event": "paused", "trial": "0"}, {"event": "started", "trial": "0"}, {}])
+def test_an_unknown_event_is_an_error_even_in_the_last_write(place, event, monkeypatch):
+    writer = write(place, 1)
+    monkeypatch.setattr(events, "to_json", dict)
+    writer.append([event])
+    before = snapshot(place)
+    with pytest.raises(JournalError, match=f"a {event.get('event')!r} event.*cannot read"):
+        Writer(Reader(place))
+    assert snapshot(place) == before
+
+
+def test_only_the_newer_of_two_live_coordinators_can_extend_it(place):
     old = write(place, 1)
     new = write(place)
     with pytest.raises(Deposed):
-        old.append([{"n": "unacknowledged"}])
-    new.append([{"n": 2}])
+        old.append([carrying("unacknowledged")])
+    new.append([carrying(2)])
     assert read(place) == [1, 2]
 
 
@@ -99,6 +114,6 @@ def test_batches_are_bundled_under_a_reader(place, monkeypatch):
     monkeypatch.setattr(journal, "BUNDLE_SIZE", 4)
     writer, follower = write(place), Reader(place)
     for number in range(10):
-        writer.append([{"n": number}])
+        writer.append([carrying(number)])
         assert len(follower.read().events) == number + 1
     assert (read(place), len(objects(place))) == (list(range(10)), 4)

@@ -14,14 +14,15 @@ from tensorboard.backend.event_processing import data_provider, plugin_event_mul
 from tensorboard.plugins import base_plugin
 from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
 
-from tests.support.searches import Driver, ListOracle
+from tests.support.searches import Driver, ListScheduler
 from tests.support.waiting import until
 from tfx_flock import Search
 from tfx_flock.report import axes, hparams, page, summary
 from tfx_flock.report.live import LiveView
+from tfx_flock.search.events import from_json
 from tfx_flock.search.ledger import Ledger
-from tfx_flock.steps.run import Run
-from tfx_flock.storage import Location
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State
 
 MARKUP = '</script><img src=x onerror="document.title=1"><b>&amp;<!-- <a href="x">a</a>'
 
@@ -31,9 +32,17 @@ def search(count, parts=("loss",), name="kind", outcomes=("completed", "complete
     chance = random.Random(0)
     objective = {"name": parts[0], "direction": "min", "parts": dict.fromkeys(parts, "min")}
     space = [{"class_name": "Float", "config": {"name": "rate", "sampling": "log", "conditions": []}}]
-    signature = {"objective": objective, "space": space}
+    signature = {"oracle": "random", "data": {}, "objective": objective, "space": space}
     events = [
-        {"event": "opened", "time": 1000.0, "run": "r", "signature": signature, "max_trials": count, "workers": 4}
+        {
+            "event": "opened",
+            "time": 1000.0,
+            "run": "r",
+            "seed": 1,
+            "signature": signature,
+            "max_trials": count,
+            "workers": 4,
+        }
     ]
     for number in range(count):
         values = {"rate": 10 ** chance.uniform(-5, 0), name: [name, "deep"][number % 2], "flag": chance.random() < 0.5}
@@ -43,7 +52,7 @@ def search(count, parts=("loss",), name="kind", outcomes=("completed", "complete
         about = {"trial": str(number), "time": began}
         events += [
             {"event": "proposed", **about, "values": values},
-            {"event": "started", **about, "worker": f"worker-{number % 4}/1"},
+            {"event": "started", **about, "attempt": 1, "worker": f"worker-{number % 4}/1"},
         ]
         events += [{"event": "progress", **about, "step": step, "value": loss + 1 / step} for step in (1, 2, 3)]
         about["time"] = began + chance.uniform(5, 10)
@@ -58,10 +67,11 @@ def search(count, parts=("loss",), name="kind", outcomes=("completed", "complete
             else {"score": loss, "objectives": dict(zip(parts, (loss, 1 / values["rate"]), strict=False))}
         )
         events += [
-            {"event": "finished", **about, "retry": False, **ending},
+            {"event": "finished", **about, "attempt": 1, "retry": False, **ending},
             {"event": "settled", **about, "status": status, **scores},
         ]
-    return Ledger([*events, {"event": "ended", "time": events[-1]["time"], "reason": "completed"}])
+    events.append({"event": "ended", "time": events[-1]["time"], "reason": "completed", "error": None})
+    return Ledger(map(from_json, events))
 
 
 @pytest.fixture(scope="module")
@@ -193,16 +203,16 @@ def test_tensorboard_reads_one_schema_with_the_conditional_column(tmp_path):
 
 def test_the_time_left_follows_the_trials_so_far_and_the_budget(tmp_path):
     for timeout, expected in ((None, 40), (25, 15)):
-        driver = Driver(tmp_path / str(timeout), ListOracle(9), Search(timeout=timeout))
+        driver = Driver(tmp_path / str(timeout), ListScheduler(9), Search(timeout=timeout))
         driver.ask("a/1")
         driver.wait(10, ["a/1"])
         driver.finish("a/1", 0.5)
-        assert summary.summarise(driver.ledger, driver.clock.now)["seconds_left"] == expected
+        assert summary.summarise(driver.ledger, driver.clock.now).seconds_left == expected
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])
 def test_live_progress(tmp_path, is_terminal):
-    run, screen = Run.new(Location.of(tmp_path), "ab"), io.StringIO()
+    run, screen = State(Location.of(tmp_path)).new_run("ab"), io.StringIO()
     driver = Driver(tmp_path, run=run.name)
     with LiveView(
         run.state, "[red]Tuner", Console(file=screen, force_terminal=is_terminal, width=200, _environ={})

@@ -7,50 +7,46 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from tests.support.searches import ListOracle, report
-from tfx_flock import Search
+from tests.support.searches import ListScheduler, open_session, report
+from tfx_flock import jsonable
 from tfx_flock.processes.resources import Ports
 from tfx_flock.search import messages
-from tfx_flock.search.chief import Rules
-from tfx_flock.search.client import ChiefUnreachable, Client, Refused
-from tfx_flock.search.server import Server
-from tfx_flock.search.session import Session
-from tfx_flock.storage import Location
+from tfx_flock.search.client import Client, Refused, Unreachable
+from tfx_flock.search.server import serve
+from tfx_flock.search.service import Service
 
-ASK = {"worker": "a/1", "known_space": 0}
+ASK = messages.Ask("a/1", 0)
 
 
-class GatedOracle(ListOracle):
+class GatedScheduler(ListScheduler):
     def __init__(self):
         super().__init__(2)
         self.is_thinking, self.gate = threading.Event(), threading.Event()
 
-    def propose(self):
+    def suggest(self):
         if self.proposed:
             self.is_thinking.set()
             assert self.gate.wait(60)
-        return super().propose()
+        return super().suggest()
 
 
 class Served:
     def __init__(self, folder, address):
-        self.oracle, self.address, self.published = GatedOracle(), address, []
-        self.session = Session(
-            Location.of(folder), self.oracle, Rules(Search()), {"run": "r", "data": {}, "workers": 2}
-        )
+        self.scheduler, self.address, self.published = GatedScheduler(), address, []
+        self.session = open_session(folder, self.scheduler)
         self.client = Client(address, "secret", 30)
-        server = Server(self.session, "secret")
-        self.running = ThreadPoolExecutor(1).submit(server.run, address, lambda _: self.published.append(True))
+        service = Service(self.session, lambda _: self.published.append(True))
+        self.running = ThreadPoolExecutor(1).submit(serve, service, address, "secret")
 
     def finish_the_search(self):
-        self.oracle.gate.set()
-        while (reply := self.client.call("ask", ASK))["answer"] == "trial":
+        self.scheduler.gate.set()
+        while (reply := self.client.call(ASK)).answer == "trial":
             assert not self.published
-            self.client.call("finish", report("a/1", reply["trial"], reply["attempt"]))
-        assert (reply["answer"], self.published) == ("stop", [True])
-        self.client.call("leave", {"worker": "a/1"})
+            self.client.call(report("a/1", reply.trial, reply.attempt))
+        assert (reply.answer, self.published) == ("stop", [True])
+        self.client.call(messages.Leave("a/1"))
         self.running.result(30)
-        assert len(self.session.chief.ledger.ranked()) == 2
+        assert len(self.session.coordinator.ledger.ranked()) == 2
 
 
 @pytest.fixture
@@ -60,10 +56,10 @@ def address():
     ports.close()
 
 
-def test_bad_calls_are_refused_and_the_chief_stays_up(tmp_path, address):
+def test_bad_calls_are_refused_and_the_coordinator_stays_up(tmp_path, address):
     served = Served(tmp_path, address)
-    served.client.call("ask", ASK)
-    result = report("a/1", "0", 1)
+    served.client.call(ASK)
+    result = jsonable.dump(report("a/1", "0", 1))
     token = ((messages.TOKEN_HEADER, "secret"),)
     calls = [
         (json.dumps(result), (), "UNAUTHENTICATED"),
@@ -75,6 +71,7 @@ def test_bad_calls_are_refused_and_the_chief_stays_up(tmp_path, address):
             for change in (
                 {"attempt": "1"},
                 {"outcome": "best"},
+                {"outcome": "lost"},
                 {"reports": [{"step": 0, "metrics": {"loss": "low"}}]},
                 {"values": [1]},
                 {"checkpoint": "../journal/x.zip"},
@@ -90,27 +87,27 @@ def test_bad_calls_are_refused_and_the_chief_stays_up(tmp_path, address):
                 )
             assert refusal.value.code().name == code
     with pytest.raises(Refused, match="token"):
-        Client(address, "wrong", 30).call("ask", ASK)
-    assert served.session.chief.ledger.trials["0"].result is None
+        Client(address, "wrong", 30).call(ASK)
+    assert served.session.coordinator.ledger.trials["0"].result is None
     served.finish_the_search()
 
 
 def test_a_slow_suggestion_delays_no_heartbeat_and_no_acknowledgement(tmp_path, address):
     served = Served(tmp_path, address)
-    served.client.call("ask", ASK)
-    waiting = ThreadPoolExecutor(1).submit(served.client.call, "ask", {**ASK, "worker": "b/1"})
-    assert served.oracle.is_thinking.wait(30)
+    served.client.call(ASK)
+    waiting = ThreadPoolExecutor(1).submit(served.client.call, messages.Ask("b/1", 0))
+    assert served.scheduler.is_thinking.wait(30)
 
-    assert served.client.call("heartbeat", {"alive": ["a/1"], "dead": {}}) == {"revoked": [], "interval": 1.0}
-    assert served.client.call("finish", report("a/1", "0", 1)) == {"accepted": True}
+    assert served.client.call(messages.Heartbeat(["a/1"], {})) == messages.Orders(revoked=[], interval=1.0)
+    assert served.client.call(report("a/1", "0", 1)).accepted
     assert any(b'"finished"' in file.read_bytes() for file in tmp_path.glob("journal/*.json"))
     assert not waiting.done()
-    served.oracle.gate.set()
-    assert waiting.result(30)["trial"] == "1"
-    served.client.call("leave", {"worker": "b/1"})
+    served.scheduler.gate.set()
+    assert waiting.result(30).trial == "1"
+    served.client.call(messages.Leave("b/1"))
     served.finish_the_search()
 
 
-def test_a_worker_gives_up_on_a_chief_that_never_comes(address):
-    with pytest.raises(ChiefUnreachable, match=r"did not answer for 0\.3 s"):
-        Client(address, "secret", 0.3).call("ask", ASK)
+def test_a_worker_gives_up_on_a_coordinator_that_never_comes(address):
+    with pytest.raises(Unreachable, match=r"did not answer for 0\.3 s"):
+        Client(address, "secret", 0.3).call(ASK)

@@ -7,9 +7,9 @@ import secrets
 import pytest
 import tensorflow as tf
 
-from tfx_flock import storage
-from tfx_flock.storage import Location, StorageError
-from tfx_flock.training import records
+from tfx_flock.inputs import tfrecords
+from tfx_flock.storage import location
+from tfx_flock.storage.location import Location, StorageError
 
 
 @pytest.fixture(params=["disk", "gfile"])
@@ -35,7 +35,7 @@ def test_records_are_streamed(place, tmp_path):
     with tf.io.TFRecordWriter(str(tmp_path / "plain")) as writer:
         writer.write(b"one")
     (place / "data.gz").write(gzip.compress((tmp_path / "plain").read_bytes()))
-    assert records.inspect(place / "data.gz", 100) == records.Finding("GZIP", 1, is_whole=True)
+    assert tfrecords.inspect(place / "data.gz", 100) == tfrecords.Finding("GZIP", 1, is_whole=True)
 
 
 def test_a_private_file_is_its_owners_alone(tmp_path):
@@ -50,7 +50,7 @@ def test_a_store_that_keeps_failing_is_named(monkeypatch):
         calls.append(1)
         raise ConnectionError("503")
 
-    monkeypatch.setattr(storage, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(location, "_FIRST_DELAY", 0)
     with pytest.raises(StorageError, match="Could not read ram://a: ConnectionError: 503"):
         Location("ram://a")._remote("read", fail)
     assert len(calls) == 9

@@ -7,7 +7,7 @@ from tfx import v1 as tfx
 from tfx.types import Channel, standard_artifacts
 
 from tfx_flock import ConfigError, Machine, ReductionServer, Replicas, Trainer, Tuner, Vertex
-from tfx_flock.jobs import backends
+from tfx_flock.backends import table as backends
 
 CASES = json.loads((Path(__file__).parent.parent / "data/vertex-configs.json").read_text())["cases"]
 CONFIGS = {case["name"]: case["custom_config"] for case in CASES}
@@ -141,7 +141,7 @@ def test_skipped_pools_stay_empty():
 
 def test_the_executor_waits_as_long_as_a_stock_timeout_allows():
     config = json.dumps(stock(scheduling={"timeout": "1209600s"}))
-    assert backends.choose({"custom_config": config}, "trainer").timeout == 1209600
+    assert backends.choose(None, config, "trainer").timeout == 1209600
 
 
 def test_the_python_clients_form_of_a_duration_is_understood():

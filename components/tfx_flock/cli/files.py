@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from tfx_flock.errors import DataError
 
 if TYPE_CHECKING:
-    from tfx_flock.storage import Location
+    from tfx_flock.storage.location import Location
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -32,7 +32,7 @@ def register(add: Callable[..., ArgumentParser]) -> None:
 
 
 def _check_data(arguments: Namespace) -> int:
-    from tfx_flock.training import inputs
+    from tfx_flock.inputs import checks
 
     folders: dict[Location, list[Location]] = defaultdict(list)
     for file in _find(arguments.path):
@@ -41,7 +41,7 @@ def _check_data(arguments: Namespace) -> int:
         raise DataError(f"There are no files at {arguments.path}.")
     status = 0
     for folder, files in folders.items():
-        checked = inputs.check(files, full=arguments.full)
+        checked = checks.check(files, full=arguments.full)
         problems = checked.problems + checked.misnamed
         found = checked.findings.values()
         kinds = sorted({finding.content or finding.compression for finding in found if not finding.is_empty})
@@ -61,7 +61,7 @@ def _check_data(arguments: Namespace) -> int:
 def _find(path: str) -> list[Location]:
     import glob
 
-    from tfx_flock.storage import Location
+    from tfx_flock.storage.location import Location
 
     place = Location.of(path)
     matches = [place.uri]

@@ -7,12 +7,13 @@ import re
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfx_flock.errors import ConfigError, DataError
 
 if TYPE_CHECKING:
-    from tfx_flock.steps.run import Run
+    from tfx_flock.report.status import StepStatus
+    from tfx_flock.storage.run import Run
 
 _EXECUTOR_SECONDS = 15
 
@@ -47,41 +48,38 @@ def _status(arguments: Namespace) -> int:
     return _print(arguments, steps, "\n\n".join(map(_paragraph, steps)))
 
 
-def _paragraph(step: dict[str, Any]) -> str:
-    from tfx_flock.report import summary
-
-    lines = [f"{step['title']}: {step['state']}" + (f" ({step['backend']})" if step["backend"] else "")]
-    if search := step["search"]:
-        lines.append(summary.one_line(search))
-        if best := search["best"]:
-            lines.append(f"best trial {best['trial_id']}: {json.dumps(best['values'], ensure_ascii=False)}")
-    if training := step["training"]:
-        values = " ".join(f"{name}={value:.4g}" for name, value in training["metrics"].items())
-        lines.append(f"epoch {training['epoch']}/{training['epochs']} {values}")
-    return "\n  ".join([*lines, *(step["error"] or "").splitlines(), step["directory"]])
+def _paragraph(step: StepStatus) -> str:
+    lines = [f"{step.title}: {step.state}" + (f" ({step.backend})" if step.backend else "")]
+    if search := step.search:
+        lines.append(str(search))
+        if best := search.best:
+            lines.append(f"best trial {best.trial_id}: {json.dumps(best.values, ensure_ascii=False)}")
+    if training := step.training:
+        values = " ".join(f"{name}={value:.4g}" for name, value in training.metrics.items())
+        lines.append(f"epoch {training.epoch}/{training.epochs} {values}")
+    return "\n  ".join([*lines, *(step.error or "").splitlines(), step.directory])
 
 
 def _logs(arguments: Namespace) -> int:
     from tfx_flock.report import states
-    from tfx_flock.steps.run import Run
 
     if arguments.tail is not None and arguments.tail < 1:
         raise ConfigError(f"--tail {arguments.tail}: it must be 1 or more.")
-    runs = Run.all_in(states.find(arguments.path)[-1])
-    known = [name.removesuffix(".log") for run in runs[-1:] for name in run.logs.names()]
+    runs = states.find(arguments.path)[-1].runs()
+    known = runs[-1].logged_processes() if runs else []
     if not known or not set(arguments.names) <= set(known):
         wanted = ", ".join(name for name in arguments.names if name not in known) or "any process"
         raise DataError(f"There is no log for {wanted}. There are logs for: {', '.join(known) or 'none yet'}.")
     texts = {}
     for name in arguments.names or known:
-        lines = (runs[-1].logs / f"{name}.log").read().decode(errors="replace").splitlines()
+        lines = runs[-1].log(name).read().decode(errors="replace").splitlines()
         texts[name] = "\n".join(lines[-(arguments.tail or 0) :])
     return _print(arguments, texts, "\n\n".join(f"==> {name} <==\n{text}" for name, text in texts.items()))
 
 
 def _report(arguments: Namespace) -> int:
     from tfx_flock.report import page, states, status
-    from tfx_flock.storage import Location
+    from tfx_flock.storage.location import Location
 
     state, ledger = states.latest_search(arguments.path)
     step, output = status.describe(state), Location.of(arguments.output or ".")
@@ -89,27 +87,25 @@ def _report(arguments: Namespace) -> int:
         output /= "report.html"
         if output.name in output.parent.names() and b"<title>Search report</title>" not in output.read():
             raise ConfigError(f"{output} exists, and is not a search's report. Name a file with --output.")
-    stopped = f"The step was {step['state']}." if step["state"] in ("cancelled", "abandoned") else None
-    output.write(page.render(ledger, step["title"], step["error"] or stopped).encode())
+    stopped = f"The step was {step.state}." if step.state in ("cancelled", "abandoned") else None
+    output.write(page.render(ledger, step.title, step.error or stopped).encode())
     return _print(arguments, {"report": output.uri}, output.uri)
 
 
 def _cancel(arguments: Namespace) -> int:
     from tfx_flock.report import states, status
-    from tfx_flock.steps.run import Run
+    from tfx_flock.storage.signals import Signal
 
-    runs = [
-        run for state in states.find(arguments.path) for run in Run.all_in(state) if status.state_of(run) == "running"
-    ]
+    runs = [run for state in states.find(arguments.path) for run in state.runs() if status.state_of(run) == "running"]
     for run in runs:
-        run.signal("cancelled")
+        run.signal(Signal.CANCELLED)
     deadline = time.monotonic() + _EXECUTOR_SECONDS
     for run in runs:
-        while not run.read_note("closed") and time.monotonic() < deadline:
+        while not run.closed.read() and time.monotonic() < deadline:
             time.sleep(run.place.poll_seconds)
-        if not run.read_note("closed"):
+        if not run.closed.read():
             _cancel_without_executor(run)
-    cancelled = [run.state.uri for run in runs]
+    cancelled = [str(run.state) for run in runs]
     return _print(
         arguments, {"cancelled": cancelled}, "\n".join(f"Cancelled {uri}" for uri in cancelled) or "Nothing is running."
     )
@@ -117,11 +113,12 @@ def _cancel(arguments: Namespace) -> int:
 
 def _cancel_without_executor(run: Run) -> None:
     """Running replicas see the signal by themselves, but a job that is still queued does not."""
-    from tfx_flock.jobs import backends
+    from tfx_flock.backends import table as backends
+    from tfx_flock.storage.notes import Closed
 
-    job = run.read_note("job")
-    backend = backends.connect(backends.parse(json.dumps(job["backend"]))) if job else None
-    name = backend and backend.find(run.key)
+    job = run.submitted.read()
+    backend = backends.connect(backends.parse(json.dumps(job.backend))) if job else None
+    name = backend.find(run.key) if backend else None
     if backend and name:
         backend.cancel(name)
-    run.note("closed", {"outcome": "cancelled", "job": name})
+    run.closed.write(Closed("cancelled", name))

@@ -10,7 +10,8 @@ import functools
 import importlib
 import os
 from collections.abc import Iterable
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 from tfx.dsl.io import fileio, filesystem_registry
 
@@ -30,10 +31,10 @@ def plugin_environment(uris: Iterable[str]) -> dict[str, str]:
 
 
 @functools.cache
-def load() -> Any:
+def load() -> ModuleType:
     """TFX's `fileio`, with the plugins that the environment names."""
     for name in filter(None, os.environ.get(_VARIABLE, "").split(",")):
         module, _, plugin = name.partition(":")
         registry = filesystem_registry.DEFAULT_FILESYSTEM_REGISTRY
         registry.register(getattr(importlib.import_module(module), plugin), priority=0)
-    return fileio
+    return cast(ModuleType, fileio)

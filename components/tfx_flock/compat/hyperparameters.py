@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras_tuner
+from keras_tuner.engine.hyperparameters import Float
 
 from tfx_flock.compat.patching import patched, wrapping
 
-_Float = keras_tuner.engine.hyperparameters.Float
 _ROUNDING = 1e-9
 
 
@@ -20,9 +20,9 @@ _ROUNDING = 1e-9
 def mended() -> Iterator[None]:
     with (
         _keeping_namesakes(lambda hp: hp.random_sample()),
-        wrapping(_Float, "_get_n_values", _count_steps),
-        wrapping(_Float, "_get_value_by_index", _value_at),
-        wrapping(_Float, "_to_prob_with_step", _locate),
+        wrapping(Float, "_get_n_values", _count_steps),
+        wrapping(Float, "_get_value_by_index", _value_at),
+        wrapping(Float, "_to_prob_with_step", _locate),
     ):
         yield
 

@@ -1,9 +1,11 @@
 """The stock Trainer builds `FnArgs` in a private method. Calling it keeps ours the same on every TFX."""
 
-from typing import Any
+from collections.abc import Mapping
 
-from tfx.components.trainer import executor
+from tfx.components.trainer import executor, fn_args_utils
 
 
-def fn_args(inputs: dict[str, Any], outputs: dict[str, Any], properties: dict[str, Any]) -> Any:
+def fn_args(
+    inputs: Mapping[str, object], outputs: Mapping[str, object], properties: Mapping[str, object]
+) -> fn_args_utils.FnArgs:
     return executor.GenericExecutor()._GetFnArgs(inputs, outputs, properties)

@@ -17,7 +17,6 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from typing import Any
 
 import psutil
 
@@ -173,13 +172,13 @@ class Children:
 
     def start(self, name: str, target: Callable[[], int], log: str, env: Environment) -> int:
         """Runs `target` with its output appended to the file `log`. Returns the process id."""
-        context: Any = multiprocessing.get_context("fork" if can_fork() else "spawn")
+        context = multiprocessing.get_context("fork") if can_fork() else multiprocessing.get_context("spawn")
         # Shared objects that the collector never visits stay shared, and each collection is far quicker.
         gc.freeze()
         process = context.Process(target=_enter, args=(target, os.getpid(), log, dict(env)), name=name)
         process.start()
         self._processes[name] = process
-        return int(process.pid)
+        return process.pid or 0
 
     def reap(self, timeout: float) -> list[Exit]:
         """Waits up to `timeout` seconds, and returns the children that have ended."""

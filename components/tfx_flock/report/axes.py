@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from tfx_flock.report.table import cell, parameter_names
-from tfx_flock.search.ledger import Ledger, Trial, TrialStatus
+from tfx_flock.report.table import Cell, cell, parameter_names
+from tfx_flock.search.events import TrialStatus
+from tfx_flock.search.ledger import Ledger, Trial
 
 MIN_TRIALS_FOR_IMPORTANCE = 5
 _MAX_TRIALS_FOR_IMPORTANCE = 1000
@@ -36,25 +36,27 @@ def standings(ledger: Ledger) -> list[Trial]:
 
 def axes(ledger: Ledger, trials: Sequence[Trial]) -> list[Axis]:
     """Leaves out what never varies, and Hyperband's bookkeeping."""
-    logarithmic = {entry["config"]["name"] for entry in ledger.space if entry["config"].get("sampling") == "log"}
+    logarithmic = {entry.name for entry in ledger.space if entry.config.get("sampling") == "log"}
     found = []
     for name in parameter_names(ledger):
-        values: list[Any] = [cell(trial, name) for trial in trials]
+        values = [cell(trial, name) for trial in trials]
         given = {value for value in values if value is not None}
         if name.startswith("tuner/") or len(set(values)) < 2:
             continue
-        if are_numbers(given):
-            is_log = name in logarithmic and min(given) > 0
+        if numbers := as_numbers(given):
+            is_log = name in logarithmic and min(numbers) > 0
             scale = math.log10 if is_log else float
-            found.append(Axis(name, [None if value is None else scale(value) for value in values], None, is_log))
+            found.append(Axis(name, [None if value is None else scale(float(value)) for value in values], None, is_log))
         else:
             places = {label: place for place, label in enumerate(sorted(set(map(str, given))))}
             found.append(Axis(name, [None if value is None else places[str(value)] for value in values], list(places)))
     return found
 
 
-def are_numbers(values: set[Any]) -> bool:
-    return all(type(value) in (int, float) and math.isfinite(value) for value in values)
+def as_numbers(values: Collection[Cell]) -> list[float]:
+    """Empty unless all are finite numbers."""
+    numbers = [float(value) for value in values if value is not None and type(value) in (int, float)]
+    return numbers if len(numbers) == len(values) and all(map(math.isfinite, numbers)) else []
 
 
 def importances(ledger: Ledger) -> dict[str, float]:

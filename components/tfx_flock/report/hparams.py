@@ -8,15 +8,15 @@ from __future__ import annotations
 import io
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2, summary_v2
 from tensorboard.summary.writer import record_writer
 
 from tfx_flock.report import axes, table
-from tfx_flock.search.ledger import Ledger, Trial, TrialStatus
-from tfx_flock.storage import Location
+from tfx_flock.search.events import TrialStatus
+from tfx_flock.search.ledger import Ledger, Trial
+from tfx_flock.storage.location import Location
 
 MAX_TRIALS = 10_000
 _FILE = "events.out.tfevents.0.tfx-flock"
@@ -25,18 +25,18 @@ _FILE = "events.out.tfevents.0.tfx-flock"
 def write(ledger: Ledger, folder: Location) -> None:
     others = (t for t in ledger.trials.values() if t.is_settled and t.status is not TrialStatus.COMPLETED)
     trials = [*ledger.ranked(), *others][:MAX_TRIALS]
-    kinds: dict[str, Callable[[Any], Any]] = {}
+    kinds: dict[str, Callable[..., object]] = {}
     columns = []
     for name in table.parameter_names(ledger):
-        values: set[Any] = {table.cell(trial, name) for trial in trials} - {None}
-        if values and axes.are_numbers(values):
-            kinds[name], domain = float, summary_v2.RealInterval(float(min(values)), float(max(values)))
+        values = {table.cell(trial, name) for trial in trials} - {None}
+        if numbers := axes.as_numbers(values):
+            kinds[name], domain = float, summary_v2.RealInterval(min(numbers), max(numbers))
         else:
             kinds[name] = bool if values and all(isinstance(value, bool) for value in values) else str
             domain = summary_v2.Discrete(set(map(kinds[name], values)), kinds[name])
         columns.append(summary_v2.HParam(name, domain))
-    objective = ledger.objective["name"]
-    metrics = [summary_v2.Metric(name) for name in dict.fromkeys([objective, *ledger.objective["parts"]])]
+    objective = ledger.objective.name
+    metrics = [summary_v2.Metric(name) for name in dict.fromkeys([objective, *ledger.objective.parts])]
     schema = summary_v2.hparams_config_pb(columns, metrics, ledger.first_time)
     _write(folder, [(0, schema)], ledger.first_time)
 
@@ -54,11 +54,11 @@ def write(ledger: Ledger, folder: Location) -> None:
         list(pool.map(write_trial, trials))
 
 
-def _scalars(values: dict[str, float]) -> Any:
+def _scalars(values: dict[str, float]) -> summary_pb2.Summary:
     return summary_pb2.Summary(value=[{"tag": tag, "simple_value": value} for tag, value in values.items()])
 
 
-def _session_end(trial: Trial) -> Any:
+def _session_end(trial: Trial) -> summary_pb2.Summary:
     is_good = trial.status in (TrialStatus.COMPLETED, TrialStatus.PRUNED)
     end = {
         "status": api_pb2.STATUS_SUCCESS if is_good else api_pb2.STATUS_FAILURE,
@@ -70,7 +70,7 @@ def _session_end(trial: Trial) -> Any:
     return summary
 
 
-def _write(folder: Location, summaries: list[tuple[int, Any]], time: float) -> None:
+def _write(folder: Location, summaries: list[tuple[int, summary_pb2.Summary]], time: float) -> None:
     buffer = io.BytesIO()
     writer = record_writer.RecordWriter(buffer)
     writer.write(event_pb2.Event(wall_time=time, file_version="brain.Event:2").SerializeToString())

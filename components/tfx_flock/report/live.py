@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -12,18 +11,17 @@ from rich.table import Column
 
 from tfx_flock.errors import FlockError
 from tfx_flock.report import summary
-from tfx_flock.search import journal
+from tfx_flock.search import events, journal
 from tfx_flock.search.ledger import Ledger, Trial
-from tfx_flock.steps.run import Run
-from tfx_flock.storage import Location
+from tfx_flock.storage.run import Run, State
 
 _PLAIN_SECONDS = 15.0
 _MAX_CAUSES = 20
 
 
 class LiveView:
-    def __init__(self, state: Location, label: str, console: Console | None = None) -> None:
-        self._reader = journal.Reader(journal.journal_of(state))
+    def __init__(self, state: State, label: str, console: Console | None = None) -> None:
+        self._reader = journal.Reader(state.journal)
         self._label = label
         self._console = console or Console(stderr=True)
         self._ledger, self._applied, self._writer = Ledger(), 0, ""
@@ -48,14 +46,15 @@ class LiveView:
         """The search as it stands now. Only what is new is read."""
         contents = self._reader.read()
         if contents.tip and contents.tip[0] != self._writer:
-            # A new chief may have left out what the old one never acknowledged.
+            # A new coordinator may have left out what the old one never acknowledged.
             self._ledger, self._applied, self._writer = Ledger(), 0, contents.tip[0]
         for event in contents.events[self._applied :]:
             self._ledger.apply(event)
-            for warning in event.get("warnings", ()) if self._run and event.get("run") == self._run.name else ():
-                self._say(f"WARNING: {warning}")
-            if event["event"] == "settled" and event["status"] == "failed":
-                self._tell_of_failure(self._ledger.trials[event["trial"]])
+            if isinstance(event, events.Opened) and self._run and event.run == self._run.name:
+                for warning in event.warnings:
+                    self._say(f"WARNING: {warning}")
+            elif isinstance(event, events.Settled) and event.status is events.TrialStatus.FAILED:
+                self._tell_of_failure(self._ledger.trials[event.trial])
         self._applied = max(self._applied, len(contents.events))
         return self._ledger
 
@@ -63,22 +62,22 @@ class LiveView:
         self._run = run
         if time.monotonic() < self._next_read:
             return
-        # The chief reports a damaged journal itself, and a display is not worth the step.
+        # The coordinator reports a damaged journal itself, and a display is not worth the step.
         with contextlib.suppress(FlockError, OSError):
             ledger = self.ledger()
-            if ledger.trials and ledger.opened["run"] == run.name:
+            if ledger.trials and ledger.opened.run == run.name:
                 self._draw(summary.summarise(ledger, time.time()))
 
     def _tell_of_failure(self, trial: Trial) -> None:
         """Each cause once, as many trials tend to fail alike."""
         cause = ((trial.message or "").strip().splitlines() or [""])[-1][:500]
-        is_current = self._run is not None and self._ledger.opened["run"] == self._run.name
+        is_current = self._run is not None and self._ledger.opened.run == self._run.name
         if is_current and cause not in self._causes and len(self._causes) < _MAX_CAUSES:
             self._causes.add(cause)
             self._say(f"ERROR: trial {trial.id} failed: {cause}")
 
-    def _draw(self, state: dict[str, Any]) -> None:
-        line = summary.one_line(state)
+    def _draw(self, state: summary.Summary) -> None:
+        line = str(state)
         if not self._console.is_terminal or self._console.is_dumb_terminal:
             self._next_read = time.monotonic() + _PLAIN_SECONDS
             if line != self._last_line:
@@ -91,8 +90,8 @@ class LiveView:
                 )
                 self._bar.add_task(f"[{self._label}]", total=None, line=line)
                 self._bar.start()
-            done = summary.done(state)
-            total = done if state["end_reason"] else self._ledger.opened["max_trials"]
+            done = state.done
+            total = done if state.end_reason else state.max_trials
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, line=line)
         self._last_line = line
 

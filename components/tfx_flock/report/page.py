@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from importlib import resources
-from typing import Any
 
 from plotly import offline
 
@@ -30,13 +29,13 @@ def render(ledger: Ledger, title: str, failure: str | None = None) -> str:
     return files.joinpath("page.html").read_text("utf-8").replace("<!-- scripts -->", scripts)
 
 
-def _data(ledger: Ledger, title: str, failure: str | None) -> dict[str, Any]:
+def _data(ledger: Ledger, title: str, failure: str | None) -> dict[str, object]:
     state, ranked, names = summary.summarise(ledger, ledger.last_time), ledger.ranked(), table.parameter_names(ledger)
     errors: dict[str, int] = {}
     rows = []
     for trial in ledger.trials.values():
         row = table.row(trial)
-        error = row["error"] and errors.setdefault(row["error"][-MAX_ERROR_CHARACTERS:], len(errors))
+        error = (text := table.last_error(trial)) and errors.setdefault(text[-MAX_ERROR_CHARACTERS:], len(errors))
         values = [table.cell(trial, name) for name in names]
         attempts = [
             [
@@ -59,30 +58,30 @@ def _data(ledger: Ledger, title: str, failure: str | None) -> dict[str, Any]:
             }
         )
     lines = axes.standings(ledger)[:MAX_LINES]
-    has_front = len(ledger.objective["parts"]) > 1
+    has_front = len(ledger.objective.parts) > 1
     return {
         "title": title,
         "summary": state,
-        "ending": ledger.ended and summary.ending(state),
-        "failure": (ledger.ended or {}).get("error") or failure,
+        "ending": state.ending,
+        "failure": (ledger.ended and ledger.ended.error) or failure,
         "names": names,
         "errors": list(errors),
         "trials": rows,
         "curves": _curves(ledger, ranked),
-        "axes": [vars(axis) for axis in axes.axes(ledger, lines)],
+        "axes": axes.axes(ledger, lines),
         "axis_scores": [trial.score for trial in lines],
         "importances": list(axes.importances(ledger).items()),
-        "directions": list(ledger.objective["parts"].items()),
-        "objectives": [[t.id, *map(t.objectives.get, ledger.objective["parts"])] for t in ranked if has_front],
+        "directions": list(ledger.objective.parts.items()),
+        "objectives": [[t.id, *map(t.objectives.get, ledger.objective.parts)] for t in ranked if has_front],
         "front": [trial.id for trial in ledger.pareto_front()] if has_front else [],
     }
 
 
-def _curves(ledger: Ledger, ranked: list[Trial]) -> list[dict[str, Any]]:
+def _curves(ledger: Ledger, ranked: list[Trial]) -> list[dict[str, object]]:
     """The best few, then an even sample of the rest."""
     best = [trial for trial in ranked[:5] if trial.curve]
     rest = [trial for trial in ledger.trials.values() if trial.curve and all(trial is not other for other in best)]
-    curves = []
+    curves: list[dict[str, object]] = []
     for rank, trial in enumerate(best + rest[:: len(rest) // MAX_CURVES + 1]):
         points = sorted(trial.curve.items())
         points = points[: -1 : len(points) // MAX_CURVE_POINTS + 1] + points[-1:]

@@ -2,57 +2,77 @@
 
 from __future__ import annotations
 
-import os
 import socket
 import time
-from typing import Any
+from dataclasses import dataclass
+
+import psutil
 
 from tfx_flock.report import states, summary
-from tfx_flock.steps.run import Run
-from tfx_flock.storage import Location
+from tfx_flock.storage.run import Run, State
+from tfx_flock.storage.signals import Signal
 
 
-def describe(state: Location) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Training:
+    epoch: int
+    epochs: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class StepStatus:
     """What `tfx-flock status --json` prints for one step."""
-    run, ledger = next(reversed(Run.all_in(state)), None), states.read(state)
-    job, closed, failure = (run.read_note("job"), run.read_note("closed"), run.first_failure()) if run else (None,) * 3
-    progress, outcome = run and run.read_note("progress"), state_of(run) if run else "unknown"
-    search = ledger and summary.summarise(ledger, time.time())
+
+    title: str
+    kind: str
+    backend: str | None
+    state: str
+    directory: str
+    error: str | None
+    search: summary.Summary | None
+    training: Training | None
+
+
+def describe(state: State) -> StepStatus:
+    run, ledger = next(reversed(state.runs()), None), states.read(state)
+    job, epoch = (run.submitted.read(), run.latest_epoch.read()) if run else (None, None)
+    outcome = state_of(run) if run else "unknown"
+    search = summary.summarise(ledger, time.time()) if ledger else None
     if search and outcome != "running":
-        counts = search["trials"]
+        counts = search.trials
         counts["waiting"], counts["running"] = counts["waiting"] + counts["running"], 0
-        search |= {"busy_workers": 0, "seconds_left": None}
-    error = f"{failure['name']}: {failure['message']}" if failure else (closed or {}).get("error")
-    return {
-        "title": job["title"] if job else state.name,
-        "kind": job["kind"] if job else "tuner",
-        "backend": job and job["backend"]["backend"],
-        "state": outcome,
-        "directory": state.uri,
-        "error": error if outcome == "failed" else None,
-        "search": search,
-        "training": progress and {"epoch": progress["done"], "epochs": progress["total"], "metrics": progress["logs"]},
-    }
+        search.busy_workers, search.seconds_left = 0, None
+    return StepStatus(
+        title=job.title if job else state.place.name,
+        kind=job.kind if job else "tuner",
+        backend=str(job.backend["backend"]) if job else None,
+        state=outcome,
+        directory=str(state),
+        error=_error(run) if run and outcome == "failed" else None,
+        search=search,
+        training=Training(epoch.done, epoch.total, epoch.logs) if epoch else None,
+    )
 
 
 def state_of(run: Run) -> str:
     """`running`, `succeeded`, `failed`, `cancelled`, or `abandoned` where its executor was killed."""
-    if closed := run.read_note("closed"):
-        return str(closed["outcome"])
-    signals, job = run.signals(), run.read_note("job")
-    for name, outcome in (("finished", "succeeded"), ("cancelled", "cancelled"), ("failed.", "failed")):
-        if any(signal.startswith(name) for signal in signals):
-            return outcome
+    if closed := run.closed.read():
+        return closed.outcome
+    signals, job = run.signals(), run.submitted.read()
+    if Signal.FINISHED in signals:
+        return "succeeded"
+    if Signal.CANCELLED in signals:
+        return "cancelled"
+    if signals.failures:
+        return "failed"
     # A job on a cluster outlives its executor, and a local one does not.
-    is_here = job and job["backend"]["backend"] == "local" and job["host"] == socket.gethostname()
-    return "abandoned" if job and is_here and not _exists(job["pid"]) else "running"
+    is_here = job and job.backend["backend"] == "local" and job.host == socket.gethostname()
+    return "abandoned" if job and is_here and not psutil.pid_exists(job.pid) else "running"
 
 
-def _exists(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except ProcessLookupError:
-        return False
-    except PermissionError:
-        return True
-    return True
+def _error(run: Run) -> str | None:
+    if failure := run.first_failure():
+        return f"{failure.name}: {failure.message}"
+    closed = run.closed.read()
+    return closed.error if closed else None

@@ -2,62 +2,82 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from typing import Any
+from dataclasses import dataclass
 
-from tfx_flock.search.ledger import Ledger, TrialStatus
+from tfx_flock.search.events import Direction, EndReason, TrialStatus
+from tfx_flock.search.ledger import Ledger
+from tfx_flock.search.space import Values
 
 _REASONS = {
-    "completed": "the oracle had nothing left to try",
-    "timeout": "its time budget ran out",
-    "target_score": "a trial reached the target score",
-    "max_failed_trials": "too many trials failed",
-    "consecutive_failures": "too many trials in a row raised",
-    "no_workers": "no worker asked for a trial",
-    "changed_space": "its search space had changed",
+    EndReason.COMPLETED: "the oracle had nothing left to try",
+    EndReason.TIMEOUT: "its time budget ran out",
+    EndReason.TARGET_SCORE: "a trial reached the target score",
+    EndReason.MAX_FAILED_TRIALS: "too many trials failed",
+    EndReason.CONSECUTIVE_FAILURES: "too many trials in a row raised",
+    EndReason.NO_WORKERS: "no worker asked for a trial",
+    EndReason.CHANGED_SPACE: "its search space had changed",
 }
 
 
-def summarise(ledger: Ledger, now: float) -> dict[str, Any]:
-    best, reason = ledger.best, (ledger.ended or {}).get("reason")
-    return {
-        "objective": ledger.objective["name"],
-        "direction": ledger.objective["direction"],
-        "trials": {status.value: ledger.counts[status] for status in TrialStatus},
-        "max_trials": ledger.opened["max_trials"],
-        "best": best and {"trial_id": best.id, "score": best.score, "values": best.values},
-        "workers": ledger.opened["workers"],
-        "busy_workers": len(ledger.leases),
-        "worker_hours": ledger.worker_hours(),
-        "seconds_left": None if reason else _seconds_left(ledger, now),
-        "end_reason": reason,
-    }
+@dataclass(frozen=True)
+class Best:
+    trial_id: str
+    score: float | None
+    values: Values
 
 
-def ending(summary: dict[str, Any]) -> str:
-    reason: str = summary["end_reason"]
-    if reason == "completed" and done(summary) == summary["max_trials"]:
-        return "it reached max_trials"
-    return _REASONS.get(reason, reason)
+@dataclass
+class Summary:
+    objective: str
+    direction: Direction
+    trials: dict[str, int]
+    """By status."""
+    max_trials: int | None
+    best: Best | None
+    workers: int
+    busy_workers: int
+    worker_hours: float
+    seconds_left: float | None
+    end_reason: EndReason | None
+
+    @property
+    def done(self) -> int:
+        return sum(count for status, count in self.trials.items() if status not in ("waiting", "running"))
+
+    @property
+    def ending(self) -> str | None:
+        if self.end_reason is EndReason.COMPLETED and self.done == self.max_trials:
+            return "it reached max_trials"
+        return self.end_reason and _REASONS[self.end_reason]
+
+    def __str__(self) -> str:
+        counts, total = self.trials, f"/{self.max_trials}" if self.max_trials else ""
+        shown = [name for name in ("running", "pruned", "diverged", "failed") if counts[name]]
+        parts = [f"{self.done}{total} trials done" + "".join(f", {counts[name]} {name}" for name in shown)]
+        if self.best:
+            parts.append(f"best {self.objective} {self.best.score:.5g}")
+        parts.append(f"ended: {self.ending}" if self.ending else f"{self.busy_workers}/{self.workers} workers busy")
+        if self.seconds_left is not None:
+            parts.append(f"about {duration(self.seconds_left)} left")
+        return " | ".join(parts)
 
 
-def done(summary: dict[str, Any]) -> int:
-    return sum(count for status, count in summary["trials"].items() if status not in ("waiting", "running"))
-
-
-def one_line(summary: dict[str, Any]) -> str:
-    counts, total = summary["trials"], f"/{summary['max_trials']}" if summary["max_trials"] else ""
-    shown = [name for name in ("running", "pruned", "diverged", "failed") if counts[name]]
-    parts = [f"{done(summary)}{total} trials done" + "".join(f", {counts[name]} {name}" for name in shown)]
-    if summary["best"]:
-        parts.append(f"best {summary['objective']} {summary['best']['score']:.5g}")
-    if summary["end_reason"]:
-        parts.append(f"ended: {ending(summary)}")
-    else:
-        parts.append(f"{summary['busy_workers']}/{summary['workers']} workers busy")
-    if summary["seconds_left"] is not None:
-        parts.append(f"about {duration(summary['seconds_left'])} left")
-    return " | ".join(parts)
+def summarise(ledger: Ledger, now: float) -> Summary:
+    best = ledger.best
+    return Summary(
+        objective=ledger.objective.name,
+        direction=ledger.objective.direction,
+        trials={status.value: ledger.counts[status] for status in TrialStatus},
+        max_trials=ledger.opened.max_trials,
+        best=Best(best.id, best.score, best.values) if best else None,
+        workers=ledger.opened.workers,
+        busy_workers=len(ledger.leases),
+        worker_hours=ledger.worker_hours(),
+        seconds_left=None if ledger.ended else _seconds_left(ledger, now),
+        end_reason=ledger.ended.reason if ledger.ended else None,
+    )
 
 
 def duration(seconds: float) -> str:
@@ -66,8 +86,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-def strict_json(value: Any) -> Any:
+def strict_json(value: object) -> object:
     """JSON proper has no NaN or infinity, so they become text."""
+    if dataclasses.is_dataclass(value):
+        return strict_json(vars(value))
     if isinstance(value, dict):
         return {key: strict_json(entry) for key, entry in value.items()}
     if isinstance(value, list | tuple):
@@ -77,12 +99,12 @@ def strict_json(value: Any) -> Any:
 
 def _seconds_left(ledger: Ledger, now: float) -> float | None:
     estimates = []
-    if timeout := ledger.opened.get("timeout"):
+    if timeout := ledger.opened.timeout:
         estimates.append(ledger.run_started + timeout - now)
     settled = [trial.attempts[-1] for trial in ledger.trials.values() if trial.is_settled]
-    if settled and ledger.opened["max_trials"]:
+    if settled and ledger.opened.max_trials:
         each = sum((attempt.ended or 0) - attempt.started for attempt in settled) / len(settled)
         under_way = sum(min(each, now - trial.attempts[-1].started) for trial in ledger.leases.values())
-        remaining = ledger.opened["max_trials"] - len(settled)
-        estimates.append((remaining * each - under_way) / max(1, min(remaining, ledger.opened["workers"])))
+        remaining = ledger.opened.max_trials - len(settled)
+        estimates.append((remaining * each - under_way) / max(1, min(remaining, ledger.opened.workers)))
     return max(0.0, min(estimates)) if estimates else None

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tfx_flock.report import states
 from tfx_flock.search.ledger import Ledger, Trial
+from tfx_flock.search.messages import slot_of
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Cell = str | float | None
 
 _COLUMNS = ("trial_id", "status", "score", "best_step", "attempts", "worker", "started", "ended", "seconds", "error")
 
@@ -18,16 +21,16 @@ _COLUMNS = ("trial_id", "status", "score", "best_step", "attempts", "worker", "s
 def parameter_names(ledger: Ledger) -> list[str]:
     """In the order of their declaration, then any that only the oracle sets."""
     tried = {name: None for trial in ledger.trials.values() for name in trial.values}
-    return list({**{entry["config"]["name"]: None for entry in ledger.space}, **tried})
+    return list({**{entry.name: None for entry in ledger.space}, **tried})
 
 
-def cell(trial: Trial, name: str) -> Any:
+def cell(trial: Trial, name: str) -> Cell:
     """A value as one scalar, although a user's own oracle may propose lists. None where it is inactive."""
     value = trial.values.get(name)
     return str(value) if isinstance(value, list | dict) else value
 
 
-def row(trial: Trial) -> dict[str, Any]:
+def row(trial: Trial) -> dict[str, Cell]:
     last = trial.attempts[-1] if trial.attempts else None
     return {
         "trial_id": trial.id,
@@ -35,12 +38,16 @@ def row(trial: Trial) -> dict[str, Any]:
         "score": trial.score,
         "best_step": trial.best_step,
         "attempts": len(trial.attempts),
-        "worker": last and last.worker.partition("/")[0],
+        "worker": slot_of(last.worker) if last else None,
         "started": trial.attempts[0].started if trial.attempts else None,
         "ended": last.ended if last and trial.is_settled else None,
         "seconds": sum(attempt.ended - attempt.started for attempt in trial.attempts if attempt.ended),
-        "error": next((attempt.message for attempt in reversed(trial.attempts) if attempt.message), None),
+        "error": last_error(trial),
     }
+
+
+def last_error(trial: Trial) -> str | None:
+    return next((attempt.message for attempt in reversed(trial.attempts) if attempt.message), None)
 
 
 def load_search(uri: str | os.PathLike[str]) -> pd.DataFrame:
@@ -67,6 +74,6 @@ def load_search(uri: str | os.PathLike[str]) -> pd.DataFrame:
         # pandas would turn whole numbers into floats where a condition leaves gaps.
         is_whole = {type(value) for value in values} == {int, type(None)}
         extra[f"params.{name}"] = pd.array(values, dtype="Int64") if is_whole else values
-    for name in ledger.objective["parts"]:
+    for name in ledger.objective.parts:
         extra[f"objectives.{name}"] = [trial.objectives.get(name, float("nan")) for trial in trials]
     return pd.concat([frame, pd.DataFrame(extra)], axis=1)

@@ -1,1 +1,1 @@
-"""The chief of a search: its journal, leases, server and client. No TensorFlow and no TFX."""
+"""A search's rules, record and protocol. Nothing here imports TensorFlow."""

@@ -1,7 +1,7 @@
 """The append-only record of a search, on a store with no append, lock or rename.
 
-Each chief writes its own numbered batches of events, and its first batch says where the previous
-chief's record ends. docs/reliability.md has the format, and why two chiefs cannot both extend it.
+Each coordinator writes its own numbered batches of events, and its first batch says where the previous
+coordinator's record ends. docs/reliability.md has the format, and why two coordinators cannot both extend it.
 """
 
 from __future__ import annotations
@@ -14,12 +14,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+
+import tenacity
 
 from tfx_flock.errors import JournalError
-from tfx_flock.storage import Location
-
-Event = dict[str, Any]
+from tfx_flock.search import events
+from tfx_flock.search.events import Event
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import claims_of
 
 FORMAT = "tfx-flock-journal"
 VERSION = 1
@@ -28,18 +30,21 @@ _OBJECT = re.compile(r"(\d{6}-[0-9a-f]{8})\.(\d{9})-(\d{9})\.json")
 _CLAIM = re.compile(r"\d{6}-[0-9a-f]{8}")
 
 
-def journal_of(state: Location) -> Location:
-    return state / "journal"
-
-
 class Deposed(JournalError):
-    """A newer chief, of the run `successor`, has taken the journal over."""
+    """A newer coordinator, of the run `successor`, has taken the journal over."""
 
     successor = ""
 
 
 class _Damaged(Exception):
     pass
+
+
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    events: list[Event]
+    after: tuple[str, int] | None
+    """In a writer's first batch: the previous writer, and how many of its batches count."""
 
 
 @dataclass
@@ -55,16 +60,18 @@ class Reader:
 
     def __init__(self, directory: Location) -> None:
         self.directory = directory
-        self._batches: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+        self._batches: dict[str, dict[int, _Batch]] = defaultdict(dict)
 
     def read(self) -> Contents:
         """Raises JournalError for a newer version, or any damage but a torn last write."""
-        for _ in range(5):
-            try:
-                return self._read()
-            except FileNotFoundError:
-                continue  # Batches were bundled between the listing and the read.
-        raise JournalError(f"The journal in {self.directory} lists objects that cannot be read.")
+        # Batches may be bundled between the listing and the read.
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(FileNotFoundError), stop=tenacity.stop_after_attempt(5)
+        )
+        try:
+            return retrying(self._read)
+        except tenacity.RetryError:
+            raise JournalError(f"The journal in {self.directory} lists objects that cannot be read.") from None
 
     def _read(self) -> Contents:
         spans: dict[str, dict[str, range]] = defaultdict(dict)
@@ -81,7 +88,7 @@ class Reader:
             if count:
                 contents.tip = writer, count
                 break
-        chain: list[dict[str, Any]] = []
+        chain: list[_Batch] = []
         link = contents.tip
         while link:
             writer, count = link
@@ -96,8 +103,8 @@ class Reader:
                     "Restore it from a copy, or give Search(directory=...) a new place to start again."
                 )
             chain[:0] = (self._batches[writer][number] for number in range(count))
-            link = chain[0]["after"]
-        contents.events = [event for batch in chain for event in batch["events"]]
+            link = chain[0].after
+        contents.events = [event for batch in chain for event in batch.events]
         return contents
 
     def _is_listed(self, writer: str, number: int) -> bool:
@@ -122,30 +129,31 @@ class Reader:
 
 
 class Writer:
-    """The one chief that may extend a journal. Creating one deposes every earlier writer."""
+    """The one coordinator that may extend a journal. Creating one deposes every earlier writer."""
 
     def __init__(self, reader: Reader, run: str = "", discard: Callable[[Location], object] = Location.delete) -> None:
         self._directory = reader.directory
-        self._claims = reader.directory / "claims"
+        self._claims = claims_of(reader.directory)
         self._discard = discard
         epoch = int(self._latest_claim().partition("-")[0] or 0) + 1
         if tip := reader.read().tip:
             epoch = max(epoch, int(tip[0].partition("-")[0]) + 1)
         self._name = f"{epoch:06d}-{secrets.token_hex(4)}"
         (self._claims / self._name).write(run.encode(), durable=True)
-        # Read after claiming: all that an earlier chief has acknowledged is there by now.
+        # Read after claiming: all that an earlier coordinator has acknowledged is there by now.
         self.inherited = reader.read()
         self._check_claim()
         self._count = 0
         self._unbundled: list[str] = []
 
-    def append(self, events: Sequence[Event]) -> None:
-        """On return the events are durable, and every later chief will read them.
+    def append(self, new: Sequence[Event]) -> None:
+        """On return the events are durable, and every later coordinator will read them.
 
         Raises:
-            Deposed: a newer chief exists, so the events must not be acknowledged.
+            Deposed: a newer coordinator exists, so the events must not be acknowledged.
         """
-        batch: dict[str, Any] = {"events": events} if self._count else {"after": self.inherited.tip, "events": events}
+        link = {} if self._count else {"after": self.inherited.tip}
+        batch = {**link, "events": [events.to_json(event) for event in new]}
         self._unbundled.append(json.dumps(batch, separators=(",", ":")))
         self._put(self._count, self._unbundled[-1:])
         self._count += 1
@@ -169,7 +177,7 @@ class Writer:
     def _check_claim(self) -> None:
         if (latest := self._latest_claim()) > self._name:
             error = Deposed(
-                f"Another chief has taken over the journal in {self._directory}, so this one stops. "
+                f"Another coordinator has taken over the journal in {self._directory}, so this one stops. "
                 "Give searches that run at the same time a Search(directory=...) each."
             )
             error.successor = (self._claims / latest).read().decode(errors="replace")
@@ -180,7 +188,7 @@ def _object_name(writer: str, first: int, last: int) -> str:
     return f"{writer}.{first:09d}-{last:09d}.json"
 
 
-def _decode(data: bytes, place: Location) -> list[dict[str, Any]]:
+def _decode(data: bytes, place: Location) -> list[_Batch]:
     line, _, body = data.partition(b"\n")
     header = json.loads(line)
     if not isinstance(header, dict) or header.get("format") != FORMAT:
@@ -193,5 +201,7 @@ def _decode(data: bytes, place: Location) -> list[dict[str, Any]]:
     # Git and Windows tools may rewrite line ends, which are no part of the record.
     if zlib.crc32(body.rstrip() + b"\n") != header.get("crc32"):
         raise _Damaged
-    batches: list[dict[str, Any]] = json.loads(body)
-    return batches
+    return [
+        _Batch([events.from_json(event) for event in batch["events"]], batch.get("after") and tuple(batch["after"]))
+        for batch in json.loads(body)
+    ]

@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import bisect
-import enum
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
-from tfx_flock.search.journal import Event
+from typing_extensions import assert_never
 
-Values = dict[str, Any]
-Space = list[dict[str, Any]]
-"""Hyperparameters in keras-tuner's config form, in the order of their declaration."""
-
-
-class TrialStatus(str, enum.Enum):
-    WAITING = "waiting"
-    RUNNING = "running"
-    COMPLETED = "completed"
-    PRUNED = "pruned"
-    DIVERGED = "diverged"
-    FAILED = "failed"
+from tfx_flock.search import events
+from tfx_flock.search.events import Event, Objective, Outcome, TrialStatus
+from tfx_flock.search.space import Space, Values
 
 
 @dataclass(slots=True)
@@ -30,7 +19,7 @@ class Attempt:
     worker: str
     started: float
     ended: float | None = None
-    outcome: str | None = None
+    outcome: Outcome | None = None
     message: str | None = None
 
 
@@ -46,8 +35,8 @@ class Trial:
     attempts: list[Attempt] = field(default_factory=list)
     curve: dict[int, float] = field(default_factory=dict)
     checkpoint: str | None = None
-    result: Event | None = None
-    """The `finished` event of the last attempt, once there will be no other."""
+    result: events.Finished | None = None
+    """Of the last attempt, once there will be no other."""
     score: float | None = None
     best_step: int | None = None
     objectives: dict[str, float] = field(default_factory=dict)
@@ -60,15 +49,19 @@ class Trial:
     def is_settled(self) -> bool:
         return self.status not in (TrialStatus.WAITING, TrialStatus.RUNNING)
 
-    def count(self, outcome: str) -> int:
+    def count(self, outcome: Outcome) -> int:
         return sum(attempt.outcome == outcome for attempt in self.attempts)
 
 
 class Ledger:
-    def __init__(self, events: Iterable[Event] = ()) -> None:
-        self.opened: Event = {}
-        """The latest `opened` event: the run, the search's signature and its size."""
-        self.ended: Event | None = None
+    """Its first event is an `Opened`."""
+
+    opened: events.Opened
+    """The latest one."""
+
+    def __init__(self, history: Iterable[Event] = ()) -> None:
+        self.is_empty = True
+        self.ended: events.Ended | None = None
         self.first_time = self.run_started = self.last_time = 0.0
         self.pauses: list[tuple[float, float]] = []
         """When each later run began, and how long after the one before it."""
@@ -81,24 +74,21 @@ class Ledger:
         self.unsettled: dict[str, Trial] = {}
         self.leases: dict[str, Trial] = {}
         """The trial that each worker holds."""
+        self.revoked: set[str] = set()
+        """The workers whose last attempt was ended for them, and which may be running it still."""
         self.run_failures: list[Trial] = []
         """The trials that have failed in this run, in the order of proposal."""
-        self._proposed: list[Trial] = []
         self.last_failure: Trial | None = None
-        for event in events:
+        self._proposed: list[Trial] = []
+        for event in history:
             self.apply(event)
 
     @property
-    def objective(self) -> dict[str, Any]:
-        """`name`, `direction`, and `parts`: the direction of each metric that it is made of."""
-        objective: dict[str, Any] = self.opened["signature"]["objective"]
-        return objective
-
-    def is_better(self, score: float, than: float) -> bool:
-        return score > than if self.objective["direction"] == "max" else score < than
+    def objective(self) -> Objective:
+        return self.opened.signature.objective
 
     def best_first(self, trials: Iterable[Trial]) -> list[Trial]:
-        return sorted(trials, key=lambda trial: trial.score or 0.0, reverse=self.objective["direction"] == "max")
+        return sorted(trials, key=lambda trial: trial.score or 0.0, reverse=self.objective.direction == "max")
 
     def ranked(self) -> list[Trial]:
         """Completed trials, best first."""
@@ -106,7 +96,7 @@ class Ledger:
 
     def pareto_front(self) -> list[Trial]:
         """The completed trials that no other beats on one objective without losing on another."""
-        signs = {name: 1 if direction == "min" else -1 for name, direction in self.objective["parts"].items()}
+        signs = {name: 1 if direction == "min" else -1 for name, direction in self.objective.parts.items()}
         costs = [([sign * t.objectives[name] for name, sign in signs.items()], t) for t in self.ranked()]
         front: list[tuple[list[float], Trial]] = []
         for cost, trial in sorted(costs, key=lambda pair: pair[0]):
@@ -121,7 +111,7 @@ class Ledger:
         """
         length, previous = 0, -1
         for trial in self.run_failures:
-            if trial.attempts[-1].outcome in ("error", "rejected"):
+            if trial.result and trial.result.outcome.has_raised:
                 between = (self._proposed[number].status for number in range(previous + 1, trial.number))
                 is_adjacent = all(status in (TrialStatus.FAILED, TrialStatus.DIVERGED) for status in between)
                 length, previous = (length + 1 if is_adjacent else 1), trial.number
@@ -137,90 +127,94 @@ class Ledger:
         """Time spent inside trials, over all workers."""
         attempts = (attempt for trial in self.trials.values() for attempt in trial.attempts)
         seconds = sum((attempt.ended or self.last_time) - attempt.started for attempt in attempts)
-        return float(seconds * self.opened.get("workers_per_trial", 1) / 3600)
+        return float(seconds * self.opened.workers_per_trial / 3600)
 
     def elapsed(self, time: float) -> float:
         """Seconds from the search's start to `time`, less the pauses between runs."""
         return time - self.first_time - sum(length for end, length in self.pauses if end <= time)
 
     def apply(self, event: Event) -> None:
-        kind, previous_time, self.last_time = event["event"], self.last_time, event["time"]
-        if kind == "opened":
-            self._open(event, previous_time)
-        elif kind == "ended":
-            self.ended = event
-        elif kind == "proposed":
-            self.space += event.get("space", ())
-            trial = Trial(event["trial"], len(self.trials), event["values"], len(self.space))
-            self._proposed.append(trial)
-            self.trials[trial.id] = self.waiting[trial.id] = trial
-            self.counts[trial.status] += 1
-        else:
-            self._apply_to_trial(self.trials[event["trial"]], event)
+        previous_time, self.last_time = self.last_time, event.time
+        match event:
+            case events.Opened():
+                self._open(event, previous_time)
+            case events.Proposed():
+                self.space += event.space
+                trial = Trial(event.trial, len(self.trials), event.values, len(self.space))
+                self._proposed.append(trial)
+                self.trials[trial.id] = self.waiting[trial.id] = trial
+                self.counts[trial.status] += 1
+            case events.Started():
+                trial = self.leases[event.worker] = self.waiting.pop(event.trial)
+                trial.attempts.append(Attempt(event.worker, event.time))
+                self.revoked.discard(event.worker)
+                self._move(trial, TrialStatus.RUNNING)
+            case events.Declared():
+                self.space += event.space
+            case events.Progressed():
+                self.trials[event.trial].curve[event.step] = event.value
+            case events.Saved():
+                self.trials[event.trial].checkpoint = event.checkpoint
+            case events.Finished():
+                self._finish(self.trials[event.trial], event)
+            case events.Settled():
+                self._settle(self.trials[event.trial], event)
+            case events.Ended():
+                self.ended = event
+            case _:
+                assert_never(event)
 
-    def _open(self, event: Event, previous_time: float) -> None:
-        if not self.opened:
-            self.first_time = event["time"]
-            self.space = list(event["signature"]["space"])
-        if event["run"] != self.opened.get("run"):
-            if self.opened:
-                self.pauses.append((event["time"], event["time"] - previous_time))
-            self.ended, self.run_started = None, event["time"]
-            self.run_failures = []
+    def _open(self, event: events.Opened, previous_time: float) -> None:
+        if self.is_empty:
+            self.first_time = self.run_started = event.time
+            self.space = list(event.signature.space)
+        elif event.run != self.opened.run:
+            self.pauses.append((event.time, event.time - previous_time))
+            self.ended, self.run_started, self.run_failures = None, event.time, []
             # The workers of an earlier run are gone, and were last known to work back then.
             for trial in list(self.leases.values()):
-                self._finish(trial, {"time": previous_time, "outcome": "interrupted", "retry": True})
-        self.opened = event
+                self._finish(
+                    trial,
+                    events.Finished(
+                        trial=trial.id,
+                        attempt=len(trial.attempts),
+                        outcome=Outcome.INTERRUPTED,
+                        retry=True,
+                        time=previous_time,
+                    ),
+                )
+            self.revoked.clear()
+        self.opened, self.is_empty = event, False
 
-    def _apply_to_trial(self, trial: Trial, event: Event) -> None:
-        kind = event["event"]
-        if kind == "started":
-            trial.attempts.append(Attempt(event["worker"], event["time"]))
-            self.leases[event["worker"]] = self.waiting.pop(trial.id)
-            self._move(trial, TrialStatus.RUNNING)
-        elif kind == "progress":
-            trial.curve[event["step"]] = event["value"]
-        elif kind == "saved":
-            trial.checkpoint = event["checkpoint"]
-        elif kind == "declared":
-            self.space += event.get("space", ())
-        elif kind == "finished":
-            self._finish(trial, event)
-        elif kind == "settled":
-            self._settle(trial, event)
-
-    def _finish(self, trial: Trial, event: Event) -> None:
+    def _finish(self, trial: Trial, event: events.Finished) -> None:
         attempt = trial.attempts[-1]
-        attempt.ended, attempt.outcome, attempt.message = (
-            event["time"],
-            event["outcome"],
-            event.get("message"),
-        )
+        attempt.ended, attempt.outcome, attempt.message = event.time, event.outcome, event.message
         del self.leases[attempt.worker]
-        if event["retry"]:
+        if event.outcome.is_imposed:
+            self.revoked.add(attempt.worker)
+        if event.retry:
             self.waiting[trial.id] = trial
             self._move(trial, TrialStatus.WAITING)
-            if event["outcome"] == "error":
+            if event.outcome is Outcome.ERROR:
                 trial.checkpoint = None  # The saved state may be what raised.
         else:
-            trial.result, trial.values = event, event.get("values", trial.values)
-            trial.checkpoint = event.get("checkpoint")
+            trial.result, trial.checkpoint = event, event.checkpoint
+            trial.values = trial.values if event.values is None else event.values
             self.unsettled[trial.id] = trial
 
-    def _settle(self, trial: Trial, event: Event) -> None:
+    def _settle(self, trial: Trial, event: events.Settled) -> None:
         del self.unsettled[trial.id]
-        self.space += event.get("space", ())
-        trial.score, trial.best_step = event.get("score"), event.get("best_step")
-        trial.objectives = event.get("objectives", {})
-        for spent in event.get("spent", ()):
+        self.space += event.space
+        trial.score, trial.best_step, trial.objectives = event.score, event.best_step, event.objectives
+        for spent in event.spent:
             self.trials[spent].checkpoint = None
-        self._move(trial, TrialStatus(event["status"]))
+        self._move(trial, event.status)
         if trial.status is TrialStatus.FAILED:
             bisect.insort(self.run_failures, trial, key=lambda failed: failed.number)
             self.last_failure = trial
-            trial.attempts[-1].message = event.get("message", trial.message)
+            trial.attempts[-1].message = event.message or trial.message
         if trial.status is TrialStatus.COMPLETED and (
-            self.best is None or self.is_better(event["score"], self.best.score or 0.0)
+            self.best is None or self.objective.is_better(trial.score or 0.0, self.best.score or 0.0)
         ):
             self.best = trial
 

@@ -1,115 +1,193 @@
-"""What workers and the chief say to each other: JSON over gRPC, checked before it is believed."""
+"""What workers ask the coordinator, and what it answers. They travel as JSON over gRPC."""
 
 from __future__ import annotations
 
-import json
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, ClassVar, Generic, Literal, Protocol, TypeVar, cast, get_args
 
-from pydantic import Field
-from typing_extensions import NotRequired, TypedDict
+from pydantic import AfterValidator, Field
+
+from tfx_flock.jsonable import JsonObject
+from tfx_flock.search.events import Outcome, Report, TrialStatus
+from tfx_flock.search.space import Space, Values
 
 SERVICE = "tfx_flock.Chief"
 TOKEN_HEADER = "x-flock-token"
 MAX_REQUEST_BYTES = 4 * 2**20
 MAX_MESSAGE_CHARACTERS = 20_000
+MAX_STEP = 2**53
 LONG_POLL_SECONDS = 20.0
+
+Reply = TypeVar("Reply")
 
 WorkerId = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,64}/[A-Za-z0-9-]{1,64}$")]
 """`SLOT/INCARNATION`: a replacement has the same slot as the worker that it replaces."""
 CheckpointName = Annotated[str, Field(pattern=r"^[A-Za-z0-9-]{1,200}\.zip$")]
-Step = Annotated[int, Field(ge=0, le=2**53)]
+Count = Annotated[int, Field(ge=0, le=MAX_STEP)]
 
 
-class _ConditionConfig(TypedDict):
-    name: str
-    values: list[Any]
+def slot_of(worker: str) -> str:
+    return worker.partition("/")[0]
 
 
-class _Condition(TypedDict):
-    config: _ConditionConfig
+@dataclass(frozen=True)
+class Nothing:
+    pass
 
 
-class _Config(TypedDict):
-    name: str
-    conditions: list[_Condition]
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    answer: Literal["trial"]
+    trial: str
+    attempt: int
+    values: Values
+    space: Space
+    """The part of it that the worker does not know yet."""
+    space_size: int
+    checkpoint: str | None
+    declare: bool
+    """Whether the other workers wait to hear which hyperparameters this trial declares."""
 
 
-class Declaration(TypedDict):
-    class_name: str
-    config: _Config
+@dataclass(frozen=True)
+class NoTrial:
+    answer: Literal["wait", "stop", "retire"]
 
 
-class Leave(TypedDict):
+@dataclass(frozen=True)
+class Verdict:
+    prune: bool
+
+
+@dataclass(frozen=True)
+class Receipt:
+    accepted: bool
+    next: Assignment | NoTrial | None = None
+
+
+@dataclass(frozen=True)
+class Orders:
+    revoked: list[str]
+    """Workers to kill, as the trial that they run is void."""
+    interval: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialView:
+    trial: str
+    status: TrialStatus
+    values: Values
+    score: float | None
+    best_step: int | None
+    message: str | None
+    reports: list[Report]
+    checkpoint: str | None
+
+
+@dataclass(frozen=True)
+class TrialViews:
+    space: Space
+    trials: list[TrialView]
+
+
+class Request(Generic[Reply]):
+    """Every request is safe to repeat."""
+
+    METHOD: ClassVar[str]
+
+    @classmethod
+    def reply_type(cls) -> type[Reply]:
+        return cast(type[Reply], get_args(vars(cls)["__orig_bases__"][-1])[0])
+
+
+class Line(Protocol):
+    def call(self, request: Request[Reply]) -> Reply: ...
+
+
+@dataclass(frozen=True)
+class Lease:
+    """A worker's right to one attempt at one trial."""
+
     worker: WorkerId
-
-
-class Ask(Leave):
-    known_space: Annotated[int, Field(ge=0)]
-
-
-class _Leased(Leave):
     trial: str
     attempt: int
 
 
-class Declare(_Leased):
-    declarations: list[Declaration]
+@dataclass(frozen=True)
+class Ask(Request[Assignment | NoTrial]):
+    METHOD = "ask"
+    worker: WorkerId
+    known_space: Count
 
 
-class Progress(_Leased):
-    step: Step
+@dataclass(frozen=True)
+class Declare(Lease, Request[Nothing]):
+    METHOD = "declare"
+    declarations: Space
+
+
+@dataclass(frozen=True)
+class Progress(Lease, Request[Verdict]):
+    METHOD = "progress"
+    step: Count
     value: float
     last: bool
 
 
-class Saved(_Leased):
+@dataclass(frozen=True)
+class Save(Lease, Request[Nothing]):
+    METHOD = "saved"
     checkpoint: CheckpointName
 
 
-class _Report(TypedDict):
-    step: Step
-    metrics: dict[str, float]
+def _from_a_worker(outcome: Outcome) -> Outcome:
+    if outcome.is_imposed:
+        raise ValueError("only the coordinator ends an attempt in this way")
+    return outcome
 
 
-class Finish(_Leased):
-    outcome: Literal["completed", "pruned", "error", "rejected"]
-    values: NotRequired[dict[str, Any]]
-    declarations: NotRequired[list[Declaration]]
-    reports: NotRequired[list[_Report]]
-    message: NotRequired[Annotated[str, Field(max_length=MAX_MESSAGE_CHARACTERS)]]
-    checkpoint: NotRequired[CheckpointName]
-    known_space: NotRequired[Annotated[int, Field(ge=0)]]
+@dataclass(frozen=True)
+class Finish(Lease, Request[Receipt]):
+    METHOD = "finish"
+    outcome: Annotated[Outcome, AfterValidator(_from_a_worker)]
+    values: Values | None = None
+    declarations: Space = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    message: Annotated[str, Field(max_length=MAX_MESSAGE_CHARACTERS)] | None = None
+    checkpoint: CheckpointName | None = None
+    known_space: Count | None = None
     """Asks for the next trial too, if one is ready at once. That saves a call and a write."""
 
 
-class Heartbeat(TypedDict):
+@dataclass(frozen=True)
+class Heartbeat(Request[Orders]):
+    METHOD = "heartbeat"
     alive: list[WorkerId]
     dead: dict[WorkerId, str]
 
 
-class Trials(TypedDict):
-    trial: NotRequired[str]
-    best: NotRequired[Annotated[int, Field(ge=0)]]
-    all: NotRequired[bool]
+@dataclass(frozen=True)
+class Look(Request[TrialViews]):
+    METHOD = "trials"
+    trial: str | None = None
+    best: Count = 0
+    all: bool = False
 
 
-class Conclude(TypedDict):
-    best: dict[str, Any] | None
+@dataclass(frozen=True)
+class Leave(Request[Nothing]):
+    METHOD = "leave"
+    worker: WorkerId
+
+
+@dataclass(frozen=True)
+class Conclude(Request[Nothing]):
+    """The user's work after the last trial is done."""
+
+    METHOD = "conclude"
+    best: JsonObject | None
     """The config of the best hyperparameters, if the user's tuner chooses them itself."""
 
 
-REQUESTS: dict[str, Any] = {
-    "ask": Ask,
-    "declare": Declare,
-    "progress": Progress,
-    "saved": Saved,
-    "finish": Finish,
-    "heartbeat": Heartbeat,
-    "trials": Trials,
-    "leave": Leave,
-    "conclude": Conclude,
-}
-
-
-def encode(request: object) -> bytes:
-    return json.dumps(request, default=lambda number: number.tolist()).encode()  # NumPy's
+Call = Ask | Declare | Progress | Save | Finish | Heartbeat | Look | Leave | Conclude
+REQUESTS: tuple[type[Call], ...] = get_args(Call)

@@ -1,4 +1,4 @@
-"""Opens a search: checks its journal, takes it over, and brings the oracle back to where it was."""
+"""Opens a search: checks its journal, takes it over, and brings the scheduler back to where it was."""
 
 from __future__ import annotations
 
@@ -6,20 +6,24 @@ import re
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from dataclasses import dataclass
 
 from tfx_flock.errors import JournalError
-from tfx_flock.search import compatibility, journal
+from tfx_flock.search import events, journal, resuming
 from tfx_flock.search.agenda import Agenda
-from tfx_flock.search.chief import Chief, Rules
-from tfx_flock.search.interfaces import Oracle, Pruner
-from tfx_flock.storage import Location
+from tfx_flock.search.coordinator import Coordinator, Rules
+from tfx_flock.search.events import Event
+from tfx_flock.search.messages import Lease
+from tfx_flock.search.scheduler import Scheduler
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State
 
-_CHECKPOINT = re.compile(r"(?P<trial>.+)-(?P<attempt>[1-9][0-9]*)-(final|step[0-9]+)\.zip")
+_TRIAL_FILE = re.compile(r"(?P<trial>.+)-(?P<attempt>[1-9][0-9]*)-(final|step[0-9]+)\.zip")
 
 
-def checkpoints_of(state: Location) -> Location:
-    return state / "checkpoints"
+def trial_file_name(lease: Lease, step: int | None) -> str:
+    """Unique to an attempt, so that a worker that has lost its lease can overwrite nothing."""
+    return f"{lease.trial}-{lease.attempt}-{'final' if step is None else f'step{step}'}.zip"
 
 
 def steady_clock() -> Callable[[], float]:
@@ -28,11 +32,18 @@ def steady_clock() -> Callable[[], float]:
     return lambda: offset + time.monotonic()
 
 
-class Session:
-    """One chief's tenure.
+@dataclass(frozen=True)
+class Circumstances:
+    """What the journal records of a run, beside what the scheduler knows."""
 
-    Args:
-        about: the fields of the `opened` event that the oracle cannot know: `run`, `data`, `workers`.
+    run: str
+    workers: int
+    data: dict[str, str]
+    config: str | None = None
+
+
+class Session:
+    """One coordinator's tenure.
 
     Raises:
         JournalError: the journal is damaged, or belongs to another search. Nothing has been written.
@@ -40,55 +51,61 @@ class Session:
 
     def __init__(
         self,
-        state: Location,
-        oracle: Oracle,
+        state: State,
+        scheduler: Scheduler,
         rules: Rules,
-        about: dict[str, Any],
-        pruner: Pruner | None = None,
+        circumstances: Circumstances,
         clock: Callable[[], float] | None = None,
     ) -> None:
-        self.oracle = oracle
-        self._checkpoints = checkpoints_of(state)
-        self._janitor = ThreadPoolExecutor(1 if state.is_local else 16)
-        opened = {**about, **oracle.describe(), "timeout": rules.search.timeout}
-        opened["workers_per_trial"] = rules.search.workers_per_trial
-        opened["signature"] = {**opened["signature"], "data": opened.pop("data")}
-        reader = journal.Reader(journal.journal_of(state))
-        _check(reader.read(), opened, state)
-        self._writer = journal.Writer(reader, opened["run"], self._discard)
+        self.scheduler = scheduler
+        self._files = state.trial_files
+        self._janitor = ThreadPoolExecutor(1 if state.place.is_local else 16)
+        about = scheduler.describe()
+        signature = events.Signature(about.oracle, about.objective, about.space, circumstances.data)
+        reader = journal.Reader(state.journal)
+        _check(reader.read(), signature, state)
+        self._writer = journal.Writer(reader, circumstances.run, self._discard)
         history = self._writer.inherited
-        _check(history, opened, state)
-        earlier = [event for event in history.events if event["event"] == "opened"]
-        if earlier and earlier[-1].get("config") != opened.get("config"):
+        _check(history, signature, state)
+        earlier = [event for event in history.events if isinstance(event, events.Opened)]
+        if earlier and earlier[-1].config != circumstances.config:
             history.warnings.append("custom_config has changed since the last run, whose scores are kept all the same.")
-        if history.warnings:
-            opened["warnings"] = history.warnings
-        oracle.replay(history.events)
-        opened["seed"] = oracle.describe()["seed"]
-        self.chief = Chief(history.events, opened, rules, clock or steady_clock(), pruner)
-        self.agenda = Agenda(self.chief, oracle)
-        self._kept = {t.id: t.checkpoint for t in self.chief.ledger.trials.values() if t.checkpoint}
+        scheduler.replay(history.events)
+        opened = events.Opened(
+            run=circumstances.run,
+            signature=signature,
+            seed=scheduler.describe().seed,
+            max_trials=about.max_trials,
+            workers=circumstances.workers,
+            workers_per_trial=rules.search.workers_per_trial,
+            timeout=rules.search.timeout,
+            config=circumstances.config,
+            warnings=history.warnings,
+        )
+        self.coordinator = Coordinator(history.events, opened, rules, scheduler, clock or steady_clock())
+        self.agenda = Agenda(self.coordinator, scheduler)
+        self._kept = {t.id: t.checkpoint for t in self.coordinator.ledger.trials.values() if t.checkpoint}
 
-    def take_batch(self) -> list[journal.Event]:
-        batch, self.chief.outbox = self.chief.outbox, []
+    def take_batch(self) -> list[Event]:
+        batch, self.coordinator.outbox = self.coordinator.outbox, []
         return batch
 
-    def write(self, batch: list[journal.Event]) -> None:
-        """Makes a batch durable, then deletes the checkpoints that it supersedes. Any one thread may call it."""
+    def write(self, batch: list[Event]) -> None:
+        """Makes a batch durable, then deletes the checkpoints that it supersedes. One thread at a time may call it."""
         self._writer.append(batch)
         for event in batch:
-            if event["event"] == "saved" or (event["event"] == "finished" and not event["retry"]):
-                self._keep(event["trial"], event.get("checkpoint"))
-            for trial_id in event.get("spent", ()):
+            if isinstance(event, events.Saved) or (isinstance(event, events.Finished) and not event.retry):
+                self._keep(event.trial, event.checkpoint)
+            for trial_id in event.spent if isinstance(event, events.Settled) else ():
                 self._keep(trial_id, None)
 
     def close(self) -> None:
         """Deletes what no later run could use, including whatever void attempts have saved."""
-        trials = self.chief.ledger.trials
-        for match in filter(None, map(_CHECKPOINT.fullmatch, self._checkpoints.names())):
+        trials = self.coordinator.ledger.trials
+        for match in filter(None, map(_TRIAL_FILE.fullmatch, self._files.names())):
             trial = trials.get(match["trial"])  # The folder may hold the user's own files too.
             if trial and int(match["attempt"]) <= len(trial.attempts) and match[0] != trial.checkpoint:
-                self._discard(self._checkpoints / match[0])
+                self._discard(self._files / match[0])
         self._janitor.shutdown()
 
     def _keep(self, trial_id: str, checkpoint: str | None) -> None:
@@ -96,12 +113,13 @@ class Session:
         if checkpoint:
             self._kept[trial_id] = checkpoint
         if previous and previous != checkpoint:
-            self._discard(self._checkpoints / previous)
+            self._discard(self._files / previous)
 
     def _discard(self, place: Location) -> None:
         self._janitor.submit(place.delete)
 
 
-def _check(contents: journal.Contents, opened: journal.Event, state: Location) -> None:
-    if contents.events and (refusal := compatibility.refusal(contents.events[0]["signature"], opened["signature"])):
-        raise JournalError(f"Cannot resume {state}. {refusal}")
+def _check(contents: journal.Contents, signature: events.Signature, state: State) -> None:
+    for first in contents.events[:1]:
+        if isinstance(first, events.Opened) and (refusal := resuming.refusal(first.signature, signature)):
+            raise JournalError(f"Cannot resume {state}. {refusal}")

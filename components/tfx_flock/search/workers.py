@@ -1,8 +1,10 @@
-"""Which workers exist, and when each was last heard from. None of it outlives a chief."""
+"""Which workers exist, and when each was last heard from. None of it outlives a coordinator."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+
+from tfx_flock.search.messages import slot_of
 
 
 class Workers:
@@ -11,19 +13,18 @@ class Workers:
         self._heard: dict[str, float] = {}
         self._by_slot: dict[str, str] = {}
         self._retired: set[str] = set()
-        self.revoked: set[str] = set()
-        """Workers that may still be running a trial that is no longer theirs."""
+        self.between_trials: set[str] = set()
+        """Workers that have asked for a trial since they last held one."""
 
     def __len__(self) -> int:
         return len(self._heard)
 
     def enrol(self, worker: str) -> str | None:
         """Returns the worker that this one replaces, if any."""
-        slot = worker.partition("/")[0]
+        slot = slot_of(worker)
         previous = self._by_slot.get(slot)
         self._by_slot[slot] = worker
         self._heard[worker] = self._clock()
-        self.revoked.discard(worker)
         if previous is None or previous == worker:
             return None
         self.retire(previous)

@@ -1,26 +1,51 @@
-"""What all settings share: type checks, readable errors and a JSON form."""
+"""What all settings share: checks by pydantic, readable errors and a JSON form."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import difflib
 import functools
 import json
 import math
 import os
+import re
 import typing
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, TypeVar
 
 import pydantic
+from typing_extensions import Self
 
 from tfx_flock.errors import ConfigError
 
-_S = TypeVar("_S", bound="Settings")
+_T = TypeVar("_T")
 
 WEEK = 7 * 24 * 3600.0
 MAX_REPLICAS = 1000
+
+
+def rule(holds: Callable[[_T], object], text: str) -> pydantic.AfterValidator:
+    def check(value: _T) -> _T:
+        if not holds(value):
+            raise ValueError(text)
+        return value
+
+    return pydantic.AfterValidator(check)
+
+
+def between(low: float, high: float) -> pydantic.AfterValidator:
+    def holds(value: float) -> bool:
+        return low <= value <= high
+
+    return rule(holds, f"It must be from {low:g} to {high:g}")
+
+
+def matching(pattern: str, text: str) -> pydantic.AfterValidator:
+    return rule(lambda value: re.fullmatch(pattern, str(value), re.ASCII), text)
+
+
+Seconds = Annotated[float, rule(lambda value: 0 < value < math.inf, "It must be a positive number of seconds")]
+Text = Annotated[str, matching(r"(?s)\S(.*\S)?", "It must not be empty, or start or end with a space")]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -30,7 +55,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(names)}."
 
 
-def parse_object(text: str, what: str) -> dict[str, Any]:
+def parse_object(text: str, what: str) -> dict[str, object]:
     try:
         fields = json.loads(text)
     except ValueError as error:
@@ -43,14 +68,13 @@ def parse_object(text: str, what: str) -> dict[str, Any]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
     def __post_init__(self) -> None:
-        for name, (hint, checker) in _field_types(type(self)).items():
-            value = _plain(getattr(self, name))
+        for name, hint in _hints(self.__class__).items():
+            # A copy, so that later changes to the user's dict cannot reach a checked setting.
+            object.__setattr__(self, name, value := _plain(getattr(self, name)))
             if type(value).__name__ == "RuntimeParameter":
                 self._refuse(name, "Pipelines substitute whole settings only: pass one RuntimeParameter of JSON")
-            if not _fits(value, hint, checker):
-                self._refuse(name, f"It must be of type {self.__dataclass_fields__[name].type}")
-            # A copy, so that later changes to the user's dict cannot reach a checked setting.
-            object.__setattr__(self, name, copy.deepcopy(value))
+            if broken := _broken_rule(value, hint):
+                self._refuse(name, broken)
         self._check()
 
     def to_json(self) -> str:
@@ -58,24 +82,19 @@ class Settings:
         return json.dumps(self._as_dict(), sort_keys=True)
 
     @classmethod
-    def from_json(cls: type[_S], text: str) -> _S:
+    def from_json(cls, text: str) -> Self:
         return cls._from_dict(parse_object(text, cls.__name__))
 
-    def _as_dict(self) -> dict[str, Any]:
-        return {
-            name: value._as_dict() if isinstance(value := getattr(self, name), Settings) else value  # noqa: SLF001
-            for name in _field_types(type(self))
-            if getattr(self, name) is not None
-        }
+    def _as_dict(self) -> dict[str, object]:
+        return dataclasses.asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
 
     @classmethod
-    def _from_dict(cls: type[_S], fields: Mapping[str, Any]) -> _S:
-        types = _field_types(cls)
-        values = {}
+    def _from_dict(cls, fields: Mapping[str, object]) -> Self:
+        hints, values = _hints(cls), {}
         for name, value in fields.items():
-            if name not in types:
-                raise ConfigError(f"{cls.__name__} has no setting {name!r}. {suggest(name, types)}")
-            nested = _nested_class(types[name][0])
+            if name not in hints:
+                raise ConfigError(f"{cls.__name__} has no setting {name!r}. {suggest(name, hints)}")
+            nested = _nested_class(hints[name])
             values[name] = nested._from_dict(value) if nested and isinstance(value, dict) else value  # noqa: SLF001
         try:
             return cls(**values)
@@ -83,33 +102,41 @@ class Settings:
             raise ConfigError(str(error).replace(".__init__()", "")) from None
 
     def _check(self) -> None:
-        """Checks the values, once their types are known to be right."""
+        """Checks how the values fit together, once each is known to be right."""
 
-    def _refuse(self, name: str, rule: str) -> typing.NoReturn:
+    def _refuse(self, name: str, broken: str) -> typing.NoReturn:
         value = getattr(self, name)
         # The values of a mapping may be credentials.
         shown = f"<keys {list(value)}>" if isinstance(value, dict) else repr(value)
-        raise ConfigError(f"{type(self).__name__}({name}={shown}): {rule}.")
-
-    def _between(self, name: str, low: float, high: float) -> None:
-        value = getattr(self, name)
-        if value is not None and not low <= value <= high:
-            self._refuse(name, f"It must be from {low:g} to {high:g}")
-
-    def _seconds(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
-                self._refuse(name, "It must be a positive number of seconds")
-
-    def _not_blank(self, *names: str) -> None:
-        for name in names:
-            value = getattr(self, name)
-            if value is not None and (not value or value != value.strip()):
-                self._refuse(name, "It must not be empty, or start or end with a space")
+        raise ConfigError(f"{type(self).__name__}({name}={shown}): {broken}.")
 
 
-def _plain(value: Any) -> Any:
+def _broken_rule(value: object, hint: object) -> str | None:
+    try:
+        if nested := _nested_class(hint):
+            is_typed = isinstance(value, nested | None)
+        else:
+            _checker(hint).validate_python(value, strict=True)
+            is_typed = bool(json.dumps(value))
+    except pydantic.ValidationError as error:
+        if broken := [str(found["ctx"]["error"]) for found in error.errors() if found["type"] == "value_error"]:
+            return broken[0]
+        is_typed = False
+    except TypeError:
+        is_typed = False
+    return None if is_typed else f"It must be of type {_spelt(hint)}"
+
+
+def _spelt(hint: object) -> str:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return _spelt(options[0])
+    if origin in (typing.Union, type(int | None)):
+        return " | ".join(map(_spelt, options))
+    return "None" if hint is type(None) else re.sub(r"<class '|'>|\b\w+\.(?=\w)", "", str(hint))
+
+
+def _plain(value: object) -> object:
     """With paths as text, and NumPy's scalars as Python's."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
@@ -120,30 +147,14 @@ def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
 
 
-def _field_types(cls: type) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:
-    return _read_field_types(typing.cast(Any, cls))
+_checker: Callable[[object], pydantic.TypeAdapter[object]] = functools.cache(pydantic.TypeAdapter)
+_hints: Callable[[type], dict[str, object]] = functools.cache(
+    functools.partial(typing.get_type_hints, include_extras=True)
+)
 
 
-@functools.cache
-def _read_field_types(cls: Any) -> dict[str, tuple[Any, pydantic.TypeAdapter[Any] | None]]:
-    hints = typing.get_type_hints(cls)
-    fields = {field.name: hints[field.name] for field in dataclasses.fields(cls)}
-    return {name: (hint, None if _nested_class(hint) else pydantic.TypeAdapter(hint)) for name, hint in fields.items()}
-
-
-def _nested_class(hint: Any) -> type[Settings] | None:
-    for option in typing.get_args(hint):
-        if dataclasses.is_dataclass(option):
-            return typing.cast(type[Settings], option)
-    return None
-
-
-def _fits(value: object, hint: Any, checker: pydantic.TypeAdapter[Any] | None) -> bool:
-    if checker is None:
-        return isinstance(value, hint)
-    try:
-        checker.validate_python(value, strict=True)
-        json.dumps(value)
-    except (pydantic.ValidationError, TypeError):
-        return False
-    return True
+def _nested_class(hint: object) -> type[Settings] | None:
+    options = (
+        option for option in typing.get_args(hint) if isinstance(option, type) and dataclasses.is_dataclass(option)
+    )
+    return typing.cast(type[Settings] | None, next(options, None))

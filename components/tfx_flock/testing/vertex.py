@@ -13,13 +13,12 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import grpc
 from google.cloud import aiplatform_v1 as api
 from google.protobuf import empty_pb2
 
-from tfx_flock.jobs.vertex import EMULATOR_VARIABLE
+from tfx_flock.backends.vertex.backend import EMULATOR_VARIABLE
 from tfx_flock.processes.children import update_environment
 from tfx_flock.testing import containers, vertex_rules
 from tfx_flock.testing.vertex_job import EmulatedJob
@@ -52,7 +51,7 @@ class VertexEmulator:
         self.host = f"127.0.0.1:{port}"
         self._page_size, self._list_lag = page_size, list_lag
         self._jobs: dict[str, EmulatedJob] = {}
-        self._faults: dict[str, list[tuple[Any, bool]]] = defaultdict(list)
+        self._faults: dict[str, list[tuple[grpc.StatusCode, bool]]] = defaultdict(list)
         self._delays: dict[int, float] = {}
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
@@ -78,7 +77,7 @@ class VertexEmulator:
         self._cleanup.close()
 
     @property
-    def jobs(self) -> list[Any]:
+    def jobs(self) -> list[api.CustomJob]:
         """A copy of each CustomJob as it stands, oldest first."""
         return [_copy(emulated.job) for emulated in list(self._jobs.values())]
 
@@ -105,8 +104,8 @@ class VertexEmulator:
         """Kills and restarts a whole job, as Spot pre-emption does, or one `(pool, index)`, as maintenance does."""
         self._jobs[name].order(replica or "stockout")
 
-    def _handler(self, method: str) -> Callable[[Any, Any], Any]:
-        def handle(request: Any, context: Any) -> Any:
+    def _handler(self, method: str) -> Callable[[object, grpc.ServicerContext], object]:
+        def handle(request: object, context: grpc.ServicerContext) -> object:
             with self._lock:
                 code, after_effect = self._faults[method].pop(0) if self._faults[method] else (None, True)
                 reply = getattr(self, f"_{method}")(request, context) if after_effect else None
@@ -116,7 +115,7 @@ class VertexEmulator:
 
         return handle
 
-    def _create(self, request: Any, context: Any) -> Any:
+    def _create(self, request: api.CreateCustomJobRequest, context: grpc.ServicerContext) -> api.CustomJob:
         if problems := list(vertex_rules.violations(request.custom_job, _region(request.parent, context))):
             context.abort(_CODES.INVALID_ARGUMENT, " ".join(problems))
         job, number = request.custom_job, str(len(self._jobs) + 1)
@@ -128,10 +127,10 @@ class VertexEmulator:
         self._jobs[job.name].thread.start()
         return reply
 
-    def _get(self, request: Any, context: Any) -> Any:
+    def _get(self, request: api.GetCustomJobRequest, context: grpc.ServicerContext) -> api.CustomJob:
         return _copy(self._find(request.name, context).job)
 
-    def _list(self, request: Any, context: Any) -> Any:
+    def _list(self, request: api.ListCustomJobsRequest, context: grpc.ServicerContext) -> api.ListCustomJobsResponse:
         _region(request.parent, context)
         try:
             matches, start = vertex_rules.compile_filter(request.filter), int(request.page_token or 0)
@@ -144,14 +143,14 @@ class VertexEmulator:
             custom_jobs=found[start:stop], next_page_token=str(stop) if stop < len(found) else ""
         )
 
-    def _cancel(self, request: Any, context: Any) -> Any:
+    def _cancel(self, request: api.CancelCustomJobRequest, context: grpc.ServicerContext) -> empty_pb2.Empty:
         emulated = self._find(request.name, context)
         if emulated.has_ended:
             context.abort(_CODES.FAILED_PRECONDITION, f"{request.name} is {emulated.job.state.name}.")
         emulated.order("cancel")
         return empty_pb2.Empty()
 
-    def _find(self, name: str, context: Any) -> EmulatedJob:
+    def _find(self, name: str, context: grpc.ServicerContext) -> EmulatedJob:
         if name not in self._jobs:
             context.abort(_CODES.NOT_FOUND, f"There is no CustomJob {name}.")
         return self._jobs[name]
@@ -163,10 +162,10 @@ class VertexEmulator:
             emulated.thread.join(120)
 
 
-def _region(parent: str, context: Any) -> str:
+def _region(parent: str, context: grpc.ServicerContext) -> str:
     match = re.fullmatch(r"projects/[^/]+/locations/([^/]+)", parent)
     return match[1] if match else str(context.abort(_CODES.INVALID_ARGUMENT, f"Invalid parent {parent!r}."))
 
 
-def _copy(job: Any) -> Any:
+def _copy(job: api.CustomJob) -> api.CustomJob:
     return api.CustomJob.deserialize(api.CustomJob.serialize(job))

@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from google.cloud import aiplatform_v1
 
@@ -28,7 +27,9 @@ _GRACE_SECONDS = 5
 
 
 class EmulatedJob:
-    def __init__(self, job: Any, runtime: containers.Runtime, logs: Path, delays: Mapping[int, float]) -> None:
+    def __init__(
+        self, job: aiplatform_v1.CustomJob, runtime: containers.Runtime, logs: Path, delays: Mapping[int, float]
+    ) -> None:
         self.job, self.logs = job, logs
         self.created = time.monotonic()
         self._runtime, self._delays = runtime, dict(delays)
@@ -68,7 +69,7 @@ class EmulatedJob:
             self.job.error = {"code": 3 if message else 0, "message": message}
             self.job.state = state
 
-    def _step(self) -> tuple[Any, str] | None:
+    def _step(self) -> tuple[aiplatform_v1.JobState, str] | None:
         scheduling = self.job.job_spec.scheduling
         timeout = scheduling.timeout.total_seconds() if scheduling.timeout else _DEFAULT_TIMEOUT
         if time.monotonic() - self.created > timeout:
@@ -91,7 +92,7 @@ class EmulatedJob:
                 return self._on_exit(replica, code)
         return None
 
-    def _on_exit(self, replica: Replica, code: int) -> tuple[Any, str] | None:
+    def _on_exit(self, replica: Replica, code: int) -> tuple[aiplatform_v1.JobState, str] | None:
         if code == 0:
             return (_STATES.JOB_STATE_SUCCEEDED, "") if replica == (0, 0) else None
         message = f"The replica workerpool{replica[0]}-{replica[1]} exited with a non-zero status of {code}."
@@ -108,7 +109,7 @@ class EmulatedJob:
         self._due[replica] = time.monotonic()
         return None
 
-    def _restart_job(self, cause: str, message: str) -> tuple[Any, str] | None:
+    def _restart_job(self, cause: str, message: str) -> tuple[aiplatform_v1.JobState, str] | None:
         self._restarts[cause] += 1
         if self._restarts[cause] > _LIMITS[cause]:
             return _STATES.JOB_STATE_FAILED, message

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from google.cloud.aiplatform_v1 import CustomJob
 from google.protobuf import timestamp_pb2
 
 _TERM = re.compile(r'(NOT\s+)?([\w.-]+)\s*(!=|>=|<=|[=:<>])\s*(?:"((?:[^"\\]|\\.)*)"|([^\s"]+))(?:\s+(AND|OR)\s+|\s*$)')
@@ -20,7 +21,7 @@ _COMPARISONS = {
 }
 
 
-def violations(job: Any, region: str) -> Iterator[str]:
+def violations(job: CustomJob, region: str) -> Iterator[str]:
     spec = job.job_spec
     if not 0 < len(job.display_name) <= 128:
         yield "display_name is required, and takes up to 128 characters."
@@ -49,9 +50,9 @@ def violations(job: Any, region: str) -> Iterator[str]:
         yield "tensorboard needs an instance in the same region, service_account and base_output_directory."
 
 
-def compile_filter(text: str) -> Callable[[Any], bool]:
+def compile_filter(text: str) -> Callable[[CustomJob], bool]:
     """OR binds more tightly than AND. Raises ValueError for a filter that the emulator cannot read."""
-    clauses: list[list[Callable[[Any], bool]]] = [[]]
+    clauses: list[list[Callable[[CustomJob], bool]]] = [[]]
     text, position = text.strip(), 0
     while position < len(text):
         match = _TERM.match(text, position)
@@ -65,8 +66,8 @@ def compile_filter(text: str) -> Callable[[Any], bool]:
     return lambda job: all(any(term(job) for term in clause) for clause in clauses if clause)
 
 
-def _term(negated: bool, name: str, sign: str, wanted: Any) -> Callable[[Any], bool]:
-    readers: dict[str, Callable[[Any], Any]] = {
+def _term(negated: bool, name: str, sign: str, wanted: Any) -> Callable[[CustomJob], bool]:
+    readers: dict[str, Callable[[CustomJob], Any]] = {
         "display_name": lambda job: job.display_name,
         "state": lambda job: job.state.name,
         "create_time": lambda job: type(job).pb(job).create_time.ToNanoseconds(),
@@ -80,7 +81,7 @@ def _term(negated: bool, name: str, sign: str, wanted: Any) -> Callable[[Any], b
         moment.FromJsonString(wanted)
         wanted = moment.ToNanoseconds()
 
-    def holds(job: Any) -> bool:
+    def holds(job: CustomJob) -> bool:
         found = readers[name](job)
         if found is None:
             return sign == "!="

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx.components.trainer import component as stock
 from tfx.dsl.components.base import executor_spec
+from tfx.orchestration import data_types
 from tfx.types import standard_component_specs
 
+from tfx_flock.backends.job import Job
 from tfx_flock.errors import ConfigError
-from tfx_flock.jobs.job import Job
+from tfx_flock.launch import component
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Replicas
-from tfx_flock.steps import component
 from tfx_flock.trainer import layout
 from tfx_flock.trainer.executor import TrainerExecutor
 
@@ -45,11 +46,11 @@ class Trainer(component.Component):
 
     def __init__(
         self,
-        *args: Any,
-        backend: BackendSettings | Any = None,
-        replicas: Replicas | Any = None,
+        *args: object,
+        backend: BackendSettings | data_types.RuntimeParameter | None = None,
+        replicas: Replicas | data_types.RuntimeParameter | None = None,
         check_data: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         given = inspect.signature(stock.Trainer).bind(*args, **kwargs).arguments
         custom_executor_spec = given.pop("custom_executor_spec", None)

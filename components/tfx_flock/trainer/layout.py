@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+from tfx_flock.backends import table as backends
+from tfx_flock.backends.job import Job
 from tfx_flock.errors import ConfigError
-from tfx_flock.jobs import backends
-from tfx_flock.jobs.job import Job
+from tfx_flock.launch import component, launch
+from tfx_flock.launch.step import Properties
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Replicas
-from tfx_flock.steps import component, launch
 
 REPLICAS = "flock_replicas"
 
@@ -31,15 +30,16 @@ class Layout:
         )
 
 
-def decide(properties: Mapping[str, Any]) -> Layout:
+def decide(properties: Properties) -> Layout:
     replicas = component.decode(properties, REPLICAS, Replicas)
-    backend = backends.choose(properties, "trainer")
-    if backend.is_in_process:
+    backend = component.backend_of(properties, "trainer")
+    capacity = backends.connect(backend).capacity()
+    if capacity.is_in_process:
         replicas = replicas or Replicas()
         unused = {"workers": replicas.workers > 1, "parameter_servers": replicas.parameter_servers > 0}
         component.warn_in_process(unused, backend)
         return Layout(backend, replace(replicas, workers=1, parameter_servers=0))
-    given = backends.given_counts(backend)
+    given = capacity.given_counts
     workers, servers, evaluators = 1 + given.get("worker", 0), given.get("ps", 0), given.get("evaluator", 0)
     if evaluators > 1:
         raise ConfigError(f"worker_pool_specs[3] has {evaluators} replicas. A job has at most one evaluator.")

@@ -7,7 +7,7 @@ import logging
 import threading
 from collections.abc import Iterator
 
-from tfx_flock.storage import Location
+from tfx_flock.storage.location import Location
 
 _INTERVAL_SECONDS = 60
 

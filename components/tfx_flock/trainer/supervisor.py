@@ -8,40 +8,38 @@ from dataclasses import replace
 from tfx_flock.cluster import Cluster, replica_name
 from tfx_flock.errors import JobError
 from tfx_flock.processes.children import Exit
+from tfx_flock.runtime import gang
+from tfx_flock.runtime.program import Ending
+from tfx_flock.runtime.rendezvous import Rendezvous
+from tfx_flock.runtime.supervision import Supervision
 from tfx_flock.settings.work import Replicas
-from tfx_flock.steps import logs
-from tfx_flock.steps.machine import Machine
-from tfx_flock.steps.rendezvous import Rendezvous
-from tfx_flock.steps.task import Ending
-from tfx_flock.storage import Location
-
-_TASKS = "tfx_flock.trainer.tasks"
-_LAST_WORDS_SECONDS = 2.0
-"""A process whose own error has upset its peers gets this long to report it."""
+from tfx_flock.storage.invocation import TrainingPlan
+from tfx_flock.storage.notes import Readiness
+from tfx_flock.storage.signals import Done, Signal
+from tfx_flock.trainer import programs
 
 
-def supervise(machine: Machine) -> None:
-    plan, cluster = machine.invocation.plan, machine.cluster
-    replicas = Replicas.from_json(plan["replicas"])
+def supervise(here: Supervision[TrainingPlan]) -> None:
+    replicas, cluster = here.plan.settings, here.cluster
     if not replicas.parameter_servers:
         # Vertex lists a Reduction Server pool where parameter servers would be.
         cluster = replace(cluster, addresses={role: hosts for role, hosts in cluster.addresses.items() if role != "ps"})
-    if plan["borrows_evaluator"]:
+    if here.plan.borrows_evaluator:
         cluster = cluster.with_evaluator()
     if cluster.role == "evaluator":
-        _evaluate(machine, replicas)
+        _evaluate(here, replicas)
         return
     expected = replicas.workers + replicas.parameter_servers
     if cluster.size != expected:
         raise JobError(f"The job should have {expected} replicas, but TF_CONFIG or CLUSTER_SPEC lists {cluster.size}.")
-    _Member(machine, cluster, replicas).run()
+    _Member(here, cluster, replicas).run()
 
 
-def _evaluate(machine: Machine, replicas: Replicas) -> None:
+def _evaluate(here: Supervision[TrainingPlan], replicas: Replicas) -> None:
     for _ in range(replicas.max_restarts + 1):
         # With no cluster, no strategy that `eval_fn` makes can wait for the training replicas.
-        machine.start("evaluator", f"{_TASKS}:evaluate", {"TF_CONFIG": None, "CLUSTER_SPEC": None})
-        while not (ended := machine.step()):
+        here.start("evaluator", programs.Evaluate(), {"TF_CONFIG": None, "CLUSTER_SPEC": None})
+        while not (ended := here.step()):
             pass
         if ended[0].code == Ending.DONE:
             return
@@ -49,98 +47,90 @@ def _evaluate(machine: Machine, replicas: Replicas) -> None:
 
 
 class _Member:
-    def __init__(self, machine: Machine, cluster: Cluster, replicas: Replicas) -> None:
-        self._machine, self._cluster, self._replicas = machine, cluster, replicas
-        self._name = cluster.name
+    def __init__(self, here: Supervision[TrainingPlan], cluster: Cluster, replicas: Replicas) -> None:
+        self._here, self._cluster, self._replicas, self._name = here, cluster, replicas, cluster.name
         self._members = [
             replica_name(role, i) for role, hosts in cluster.addresses.items() for i in range(len(hosts))
         ] or ["chief"]
-        self._rendezvous = Rendezvous(machine.run.place / "group", self._name, self._members)
+        limits = gang.Limits(replicas.max_restarts, replicas.startup_timeout)
+        self._rendezvous = Rendezvous(here, here.run.gang(), self._name, self._members, limits)
         self._waiting_since: dict[tuple[object, ...], float] = {}
 
     def run(self) -> None:
-        machine, rendezvous = self._machine, self._rendezvous
-        rendezvous.join({"cause": f"{self._name} was restarted by the backend"})
-        while True:
-            ended = machine.step()
-            if machine.is_finished:
+        here, rendezvous = self._here, self._rendezvous
+        readiness = Readiness(cause=f"{self._name} was restarted by the backend")
+        while not here.is_finished:
+            match rendezvous.advance(readiness):
+                case gang.Launch(generation):
+                    self._launch(generation)
+                case gang.Fail(missing):
+                    raise self._failure(list(missing))
+            if self._cluster.is_chief and Done(rendezvous.generation, "chief") in here.signals and self._conclude():
                 return
-            generation = rendezvous.generation
-            if ended:
-                self._rejoin(ended[0])
-            elif rendezvous.is_superseded():
-                if self._name not in machine.children or self._waited("stop", generation) > _LAST_WORDS_SECONDS:
-                    machine.children.stop([self._name])
-                    rendezvous.join({})
-            elif self._name not in machine.children:
-                self._start_when_all_are_ready()
-            elif self._cluster.is_chief and f"done.{generation}.chief" in machine.signals and self._conclude():
-                return
+            ended = here.step()
+            readiness = self._account_of(ended[0]) if ended else Readiness()
 
-    def _rejoin(self, ended: Exit) -> None:
-        log = logs.tail(Location.of(self._machine.logs.path(self._name)))
+    def _account_of(self, ended: Exit) -> Readiness:
+        log = self._here.end_of_log(self._name)
         if ended.code == Ending.PEER_LOST:
-            self._rendezvous.join({"symptom": f"{self._name} lost its peers", "log": log})
-        else:
-            self._machine.logs.add_line(self._name, f"{self._name} {ended}")
-            # TensorFlow itself aborts a process whose peer has gone.
-            is_symptom = "Terminating process because" in log
-            self._rendezvous.join({"symptom" if is_symptom else "cause": f"{self._name} {ended}", "log": log})
+            return Readiness(symptom=f"{self._name} lost its peers", log=log)
+        self._here.logs.add_line(self._name, what := f"{self._name} {ended}")
+        # TensorFlow itself aborts a process whose peer has gone.
+        return (
+            Readiness(symptom=what, log=log) if "Terminating process because" in log else Readiness(cause=what, log=log)
+        )
 
-    def _start_when_all_are_ready(self) -> None:
-        rendezvous, replicas = self._rendezvous, self._replicas
-        generation, missing = rendezvous.generation, rendezvous.missing()
-        waited = time.monotonic() - rendezvous.joined_at
-        if generation > replicas.max_restarts and (not missing or waited > 30):
-            cause, log = self._cause()
-            raise JobError(f"{cause}, and Replicas(max_restarts={replicas.max_restarts}) is used up.\n{log}".rstrip())
-        if missing and waited > replicas.startup_timeout:
-            raise JobError(
-                f"{', '.join(missing)} did not {'come back' if generation else 'arrive'} within "
-                f"{replicas.startup_timeout:g} s. Check the backend's quota and the job's events, "
-                "or raise Replicas(startup_timeout=...)."
-            )
-        if missing:
-            return
+    def _launch(self, generation: int) -> None:
+        replicas, has_peers = self._replicas, self._cluster.size > 1
         if generation and self._cluster.is_chief:
             text = f"{self._cause()[0]}; restart {generation} of {replicas.max_restarts}, from the last checkpoint"
-            self._machine.run.notice(f"restart-{generation}", text)
-        serves = bool(replicas.parameter_servers) and not self._cluster.is_chief
-        has_peers = self._cluster.size > 1
+            self._here.run.announce(f"restart-{generation}", text)
         env = {"TF_CONFIG": self._cluster.tf_config() if has_peers else None, "CLUSTER_SPEC": None}
         if replicas.parameter_servers:
             env["GRPC_FAIL_FAST"] = "use_caller"  # Or the chief would never hear that a server is gone.
-        entry = f"{_TASKS}:{'serve' if serves else 'train'}"
-        self._machine.start(self._name, entry, env, has_peers=has_peers, generation=generation)
+        serves = replicas.parameter_servers and not self._cluster.is_chief
+        self._here.start(
+            self._name, programs.Serve() if serves else programs.Train(generation), env, has_peers=has_peers
+        )
+
+    def _failure(self, missing: list[str]) -> JobError:
+        replicas = self._replicas
+        if not missing:
+            cause, log = self._cause()
+            return JobError(f"{cause}, and Replicas(max_restarts={replicas.max_restarts}) is used up.\n{log}".rstrip())
+        return JobError(
+            f"{', '.join(missing)} did not {'come back' if self._rendezvous.generation else 'arrive'} within "
+            f"{replicas.startup_timeout:g} s. Check the backend's quota and the job's events, "
+            "or raise Replicas(startup_timeout=...)."
+        )
 
     def _cause(self) -> tuple[str, str]:
-        notes = self._rendezvous.notes().values()
-        found = [(note[key], note.get("log", "")) for key in ("cause", "symptom") for note in notes if key in note]
+        told = self._rendezvous.readiness()
+        found = [(each.cause, each.log) for each in told if each.cause] + [
+            (each.symptom, each.log) for each in told if each.symptom
+        ]
         return found[0] if found else ("A replica was lost", "")
 
     def _conclude(self) -> bool:
         """Finishes the job once the other workers, and then the evaluator, have finished too."""
-        machine, replicas, generation = self._machine, self._replicas, self._rendezvous.generation
+        here, replicas, generation = self._here, self._replicas, self._rendezvous.generation
         trainers = ["chief"] if replicas.parameter_servers else self._members
-        late = [name for name in trainers if f"done.{generation}.{name}" not in machine.signals]
+        late = [name for name in trainers if Done(generation, name) not in here.signals]
         evaluated = 0
-        if not late and replicas.evaluator and "evaluated" not in machine.signals:
-            if "trained" not in machine.signals:
-                machine.run.signal("trained")
-            late, evaluated = ["evaluator"], len((machine.run.place / "evaluations").names())
-            time.sleep(machine.run.place.poll_seconds)
+        if not late and replicas.evaluator and Signal.EVALUATED not in here.signals:
+            if Signal.TRAINED not in here.signals:
+                here.run.signal(Signal.TRAINED)
+            late, evaluated = ["evaluator"], len(here.run.evaluated_checkpoints())
+            time.sleep(here.run.place.poll_seconds)
         if not late:
-            machine.run.signal("finished")
-            for checkpoint in (machine.run.place / "checkpoints").files():
-                checkpoint.delete()
+            here.run.signal(Signal.FINISHED)
+            here.run.checkpoints.clear()
             return True
-        if self._waited(generation, *late, evaluated) > replicas.startup_timeout:
+        waited = time.monotonic() - self._waiting_since.setdefault((generation, *late, evaluated), time.monotonic())
+        if waited > replicas.startup_timeout:
             raise JobError(
                 f"The chief has finished, and has waited {replicas.startup_timeout:g} s for {', '.join(late)}. "
                 "Every worker must make the same calls, saving included. "
                 "If it is only slow, raise Replicas(startup_timeout=...)."
             )
         return False
-
-    def _waited(self, *what: object) -> float:
-        return time.monotonic() - self._waiting_since.setdefault(what, time.monotonic())

@@ -1,7 +1,7 @@
 """Optional helpers for a `run_fn`. A module file works without them."""
 
-from tfx_flock.training.checkpoints import restore_checkpoint, save_checkpoint
 from tfx_flock.training.datasets import dataset
+from tfx_flock.training.loops import restore_checkpoint, save_checkpoint
 from tfx_flock.training.metrics import read_metrics
 from tfx_flock.training.strategies import strategy
 

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfx_flock import cluster
 from tfx_flock.errors import ConfigError, DataError
-from tfx_flock.storage import Location
-from tfx_flock.training import inputs, records
+from tfx_flock.inputs import checks, tfrecords
+from tfx_flock.storage.location import Location
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 _EMPTY_BELOW_BYTES = 1024
 
@@ -18,11 +21,11 @@ def dataset(
     files: str | Sequence[str],
     batch_size: int,
     *,
-    features: Mapping[str, Any] | None = None,
+    features: Mapping[str, object] | None = None,
     label: str | None = None,
     shuffle_buffer: int = 0,
     seed: int = 0,
-) -> Any:
+) -> tf.data.Dataset:
     """One pass over TFRecord files, for `model.fit` or `strategy.experimental_distribute_dataset`.
 
     The compression is read from the files' contents. Workers divide the files between them, or the
@@ -51,7 +54,7 @@ def dataset(
         batches = batches.shuffle(shuffle_buffer, seed)
     batches = batches.batch(batch_size)
 
-    def parse(batch: Any) -> Any:
+    def parse(batch: tf.Tensor) -> object:
         parsed = tf.io.parse_example(batch, features)
         return parsed if label is None else ({name: v for name, v in parsed.items() if name != label}, parsed[label])
 
@@ -63,12 +66,12 @@ def dataset(
 
 
 def _is_empty(file: Location) -> bool:
-    return file.size() < _EMPTY_BELOW_BYTES and records.inspect(file, _EMPTY_BELOW_BYTES).is_empty
+    return file.size() < _EMPTY_BELOW_BYTES and tfrecords.inspect(file, _EMPTY_BELOW_BYTES).is_empty
 
 
 def _compression(files: list[Location]) -> str:
-    examples = {records.compression_of(file): file for file in inputs.spread(files)}
+    examples = {tfrecords.compression_of(file): file for file in checks.spread(files)}
     if len(examples) > 1:
         mixed = " and ".join(f"{file} is {kind}" for kind, file in examples.items())
         raise DataError(f"{mixed}. Write all the shards the same way, or read them as separate datasets.")
-    return next(iter(examples)).replace(records.UNCOMPRESSED, "")
+    return next(iter(examples)).replace(tfrecords.UNCOMPRESSED, "")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfx_flock.errors import DataError
-from tfx_flock.storage import Location
+from tfx_flock.storage.location import Location
 
 
 class Point(NamedTuple):
@@ -65,7 +65,7 @@ def _scalars(file: Location) -> Iterator[tuple[str, Point]]:
     from tensorboard.util import tensor_util
 
     # Only a tag's first event need say what kind it is. The loader turns legacy summaries into tensors.
-    plugins: dict[str, Any] = {}
+    plugins: dict[str, str] = {}
     try:
         for event in event_file_loader.EventFileLoader(file.uri).Load():
             for value in event.summary.value:

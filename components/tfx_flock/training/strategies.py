@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tfx_flock import cluster
 
+if TYPE_CHECKING:
+    import tensorflow as tf
+
 
 @functools.cache
-def strategy() -> Any:
+def strategy() -> tf.distribute.Strategy:
     """Parameter-server, multi-worker, mirrored or one-device, as the cluster and the devices call for.
 
     Outside a Trainer, call it before any other TensorFlow op. Every call returns the same strategy.

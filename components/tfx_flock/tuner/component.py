@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tfx.components.tuner import component as stock
 from tfx.dsl.components.base import executor_spec
-from tfx.types import component_spec, standard_artifacts, standard_component_specs
+from tfx.orchestration import data_types
+from tfx.types import BaseChannel, component_spec, standard_artifacts, standard_component_specs
 
-from tfx_flock.jobs.job import Job
+from tfx_flock.backends.job import Job
+from tfx_flock.launch import component
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Search
-from tfx_flock.steps import component
 from tfx_flock.tuner import layout
 from tfx_flock.tuner.executor import TunerExecutor
 
@@ -44,12 +45,12 @@ class Tuner(component.Component):
 
     def __init__(
         self,
-        *args: Any,
-        backend: BackendSettings | Any = None,
-        search: Search | Any = None,
-        warm_start: Any = None,
+        *args: object,
+        backend: BackendSettings | data_types.RuntimeParameter | None = None,
+        search: Search | data_types.RuntimeParameter | None = None,
+        warm_start: BaseChannel | None = None,
         check_data: bool = True,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         extras = {
             component.BACKEND: component.encode("backend", backend, BackendSettings),

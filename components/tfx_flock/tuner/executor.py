@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from tfx_flock.report import states
+from tfx_flock.launch import component, examples, launch, user_code
+from tfx_flock.launch.step import Properties, Step
 from tfx_flock.report.live import LiveView
-from tfx_flock.search.ledger import Ledger, TrialStatus
-from tfx_flock.steps import component, examples, launch, user_code
-from tfx_flock.steps.task import Task
-from tfx_flock.storage import Location
+from tfx_flock.runtime.program import Artifacts, Context
+from tfx_flock.search.events import TrialStatus
+from tfx_flock.search.ledger import Ledger
+from tfx_flock.storage import notes
+from tfx_flock.storage.invocation import SearchPlan
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import State, pointer_in
 from tfx_flock.tuner import layout, outputs
 
 _UNSETTLED = (TrialStatus.WAITING, TrialStatus.RUNNING)
@@ -18,52 +20,52 @@ _UNSETTLED = (TrialStatus.WAITING, TrialStatus.RUNNING)
 class TunerExecutor(component.Executor):
     """Also runs on the stock Tuner's execution properties alone."""
 
-    def Do(self, input_dict: launch.Artifacts, output_dict: launch.Artifacts, exec_properties: dict[str, Any]) -> None:
-        step = launch.Step("tuner", input_dict, output_dict, exec_properties, self.context)
-        user_code.check(exec_properties, "tuner_fn")
+    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties) -> None:
+        step = Step("tuner", input_dict, output_dict, exec_properties, self.context)
+        user_code.check(step, "tuner_fn")
         decided = layout.decide(exec_properties)
         search = decided.search
         best, results = step.output("best_hyperparameters"), step.output("tuner_results")
-        state = Location.of(search.directory) if search.directory else step.default_state("best_hyperparameters")
+        default_state = step.default_state("best_hyperparameters")
+        state = State(Location.of(search.directory)) if search.directory else default_state
         launch.check_surroundings(step, decided.backend, state)
         examples.check(step)
         earlier = input_dict.get("warm_start", [])
-        plan = {
-            "search": search.to_json(),
-            "parallel_trials": decided.parallel_trials,
-            "per_replica": decided.per_replica,
-            "frozen_after": search.lease_timeout,
-            "data": examples.fingerprint(step, search.data_version),
-            "warm_points": [point for artifact in earlier for point in outputs.read_points(Location.of(artifact.uri))],
-        }
-        job = launch.Launch(
-            step,
-            decided.backend,
-            state,
-            decided.shape(step.title),
-            plan,
-            lambda: outputs.exist(best, results),
-            _search_here,
+        plan = SearchPlan(
+            search=search.to_json(),
+            parallel_trials=decided.parallel_trials,
+            per_replica=decided.per_replica,
+            frozen_after=search.lease_timeout,
+            data=examples.fingerprint(step, search.data_version),
+            warm_points=[point for artifact in earlier for point in outputs.read_points(Location.of(artifact.uri))],
         )
         if search.directory:
-            states.point(step.default_state("best_hyperparameters"), state)
+            pointer_in(default_state.place).write(notes.Pointer(str(state)))
         with LiveView(state, step.node) as view:
-            run, name = job.run(view.show)
-        result = run.read_note("result") or {}
-        if result:
-            component.record(step.outputs, {"best_score": result["best_score"], "job_name": name})
-        if result.get("has_journal", True):
+            run, name = launch.Launch(
+                step,
+                decided.backend,
+                state,
+                decided.shape(step.title),
+                plan,
+                has_outputs=lambda: outputs.exist(best, results),
+                run_here=_search_here,
+                show_progress=view.show,
+            ).run()
+        result = run.search_result.read()
+        step.record({"job_name": name, **({"best_score": result.best_score} if result else {})})
+        if result is None or result.has_journal:
             # The workers are gone by now, so none of this is billed.
-            _describe(step, view, state, name)
+            _describe(step, view, state)
 
 
-def _search_here(task: Task) -> None:
+def _search_here(context: Context[SearchPlan]) -> None:
     from tfx_flock.tuner import in_process
 
-    in_process.search(task)
+    in_process.search(context)
 
 
-def _describe(step: launch.Step, view: LiveView, state: Location, job_name: str) -> None:
+def _describe(step: Step, view: LiveView, state: State) -> None:
     """Adds the extras to the outputs. The results are safe already, so no extra may fail the step."""
     results = step.output("tuner_results")
 
@@ -80,15 +82,11 @@ def _describe(step: launch.Step, view: LiveView, state: Location, job_name: str)
 
     def record(ledger: Ledger) -> None:
         counts = {f"trials_{status.value}": ledger.counts[status] for status in TrialStatus if status not in _UNSETTLED}
-        properties = {
-            "objective": ledger.objective["name"],
-            "trials": len(ledger.trials),
-            "worker_hours": ledger.worker_hours(),
-            "end_reason": (ledger.ended or {})["reason"],
-            "job_name": job_name,
-        }
-        component.record(step.outputs, {**properties, **counts})
-        states.point(results, state)
+        step.record({"objective": ledger.objective.name, "trials": len(ledger.trials), **counts})
+        step.record(
+            {"worker_hours": ledger.worker_hours(), "end_reason": ledger.ended.reason.value if ledger.ended else ""}
+        )
+        pointer_in(results).write(notes.Pointer(str(state)))
 
     for what, add in (("properties", record), ("report", draw), ("TensorBoard logs", log_hparams)):
         try:

@@ -1,62 +1,48 @@
-"""The workers that train one trial together. Only their leader talks to the chief."""
+"""The workers that train one trial together. Only their leader talks to the coordinator."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
-import numpy as np
 import tensorflow as tf
 
-from tfx_flock.oracles.proxy import Line, Retire
-from tfx_flock.steps.task import is_peer_error
+from tfx_flock import jsonable
+from tfx_flock.compat.multiworker import wire
+from tfx_flock.runtime.program import is_peer_error
+from tfx_flock.search import messages
+from tfx_flock.search.messages import Line
 
-Message = dict[str, Any]
+_T = TypeVar("_T")
+
+
+class Retire(BaseException):
+    """This worker should exit, and be replaced, although the search goes on."""
 
 
 class Group:
-    """A worker on its own."""
+    """With no strategy, a worker on its own. `line` is for what any member may ask, and for use inside `agree`."""
 
-    is_leader = True
-    strategy: Any = None
+    def __init__(self, line: Line, strategy: tf.distribute.Strategy | None = None, is_leader: bool = True) -> None:
+        self.line, self.strategy, self.is_leader = line, strategy, is_leader
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
-
-    def agree(self, decide: Callable[[], Message]) -> Message:
+    def agree(self, kind: type[_T], decide: Callable[[], _T]) -> _T:
         """What `decide` returns on the leader. Every member must call it at the same point."""
-        return decide()
+        if self.strategy is None:
+            return decide()
+        return jsonable.load(kind, wire.agree(self.strategy, lambda: jsonable.dump(decide())))
 
-    def call(self, method: str, request: Mapping[str, Any]) -> Message:
-        return self._line.call(method, request)
+    def ask(self, request: messages.Ask) -> messages.Assignment | messages.NoTrial:
+        return self.agree(request.reply_type(), lambda: self.line.call(request))
 
+    def tell(self, request: messages.Request[messages.Nothing]) -> None:
+        if self.is_leader:
+            self.line.call(request)
 
-class SynchronousGroup(Group):
-    def __init__(self, line: Line, strategy: Any, is_leader: bool) -> None:
-        super().__init__(line)
-        self.strategy, self.is_leader = strategy, is_leader
-
-    def agree(self, decide: Callable[[], Message]) -> Message:
-        data = json.dumps(decide()).encode() if self.is_leader else b""
-        size = int.from_bytes(self._broadcast(len(data).to_bytes(4, "big")), "big")
-        message: Message = json.loads(self._broadcast(data.ljust(size, b"\0")))
-        return message
-
-    def call(self, method: str, request: Mapping[str, Any]) -> Message:
-        if method == "ask":
-            return self.agree(lambda: self._line.call(method, request))
-        if method == "finish" and request["outcome"] in ("error", "rejected"):
+    def finish(self, request: messages.Finish) -> messages.Receipt | None:
+        if self.strategy is not None and request.outcome.has_raised:
             # The members may be out of step now, so the one that knows the cause reports it, and all restart.
-            if not is_peer_error(request.get("message", "")):
-                self._line.call(method, request)
+            if not is_peer_error(request.message or ""):
+                self.line.call(request)
             raise Retire
-        return self._line.call(method, request) if self.is_leader or method == "trials" else {}
-
-    def _broadcast(self, data: bytes) -> bytes:
-        """A sum to which only the first replica adds. Floats, because NCCL reduces no integers."""
-        numbers = np.frombuffer(data, np.uint8).astype(np.float32)
-        shares = self.strategy.experimental_distribute_values_from_function(
-            lambda context: tf.constant(numbers * (context.replica_id_in_sync_group == 0))
-        )
-        return bytes(self.strategy.reduce("SUM", shares, axis=None).numpy().astype(np.uint8).tobytes())
+        return self.line.call(request) if self.is_leader else None

@@ -1,4 +1,4 @@
-"""A search in the step's own process: the worker on the calling thread, and the chief on another."""
+"""A search in the step's own process: the worker on the calling thread, and the coordinator on another."""
 
 from __future__ import annotations
 
@@ -7,37 +7,37 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 from tfx_flock.processes.resources import Ports
-from tfx_flock.search.client import ChiefUnreachable, Client
-from tfx_flock.settings.work import Search
-from tfx_flock.steps.task import Task
-from tfx_flock.tuner import chief, user_tuner, worker
+from tfx_flock.runtime.program import Context
+from tfx_flock.search import server
+from tfx_flock.search.client import Client, Unreachable
+from tfx_flock.storage.invocation import SearchPlan
+from tfx_flock.tuner import coordination, programs, user_tuner, worker
 from tfx_flock.tuner.group import Group
+from tfx_flock.tuner.trial_loop import TrialLoop
 
-_WORKER = "worker-0/here"
+_WORKER = f"{programs.worker_name(0)}/here"
 _YEAR = 365 * 86400.0
 
 
-def search(task: Task) -> None:
+def search(context: Context[SearchPlan]) -> None:
     with user_tuner.keras_tuner_mended(), contextlib.closing(Ports()) as ports:
-        user = user_tuner.build(task, may_search=True)
+        user = user_tuner.build(context, may_search=True)
         if user.has_searched:
-            worker.search_alone(task, user)
+            worker.search_alone(context, user)
             return
         # Nothing sends heartbeats, and a debugger may pause for any time.
-        settings = Search.from_json(task.invocation.plan["search"])
-        settings = dataclasses.replace(settings, lease_timeout=_YEAR, startup_timeout=_YEAR)
-        server, publish = chief.prepare(task, user, settings)
+        settings = dataclasses.replace(context.plan.settings, lease_timeout=_YEAR, startup_timeout=_YEAR)
+        service, token = coordination.open_search(context, user, settings), context.invocation.token
         address = f"127.0.0.1:{ports.take()}"
-        with ThreadPoolExecutor(1, "chief") as thread:
-            leading = thread.submit(server.run, address, publish)
-            client = Client(address, task.invocation.token, _YEAR, gives_up=leading.done)
+        with ThreadPoolExecutor(1, "coordinator") as thread:
+            serving = thread.submit(server.serve, service, address, token)
+            client = Client(address, token, _YEAR, gives_up=serving.done)
             try:
-                with contextlib.suppress(ChiefUnreachable):  # Its own error says why.
-                    here = dataclasses.replace(task, details={"worker": _WORKER})
-                    worker.take_part(here, user, Group(client), client, settings, memory=None)
+                with contextlib.suppress(Unreachable):  # Its own error says why.
+                    worker.take_part(TrialLoop(context, user, Group(client), _WORKER, settings, False), client)
             except BaseException:
-                server.abandon()
+                service.abandon()
                 raise
             finally:
                 client.close()
-            leading.result()
+            serving.result()

@@ -5,20 +5,17 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
+from tfx_flock.backends import table as backends
+from tfx_flock.backends.job import Job
 from tfx_flock.errors import ConfigError
-from tfx_flock.jobs import backends
-from tfx_flock.jobs.job import Job
-from tfx_flock.settings.backend import BackendSettings, Local
-from tfx_flock.settings.base import MAX_REPLICAS
+from tfx_flock.launch import component, launch
+from tfx_flock.launch.step import Properties, text_of
+from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Search
-from tfx_flock.steps import component, launch
 
 SEARCH = "flock_search"
-MAX_WORKERS_PER_MACHINE = 256
 
 
 @dataclass(frozen=True)
@@ -36,15 +33,15 @@ class Layout:
         return launch.shape(title, math.ceil(self.processes / self.per_replica))
 
 
-def decide(properties: Mapping[str, Any]) -> Layout:
+def decide(properties: Properties) -> Layout:
     search = component.decode(properties, SEARCH, Search) or Search()
-    tune_args = json.loads(properties.get("tune_args") or "{}")
+    tune_args = json.loads(text_of(properties, "tune_args") or "{}")
     parallel = int(tune_args.get("num_parallel_trials") or tune_args.get("numParallelTrials") or 0)
-    backend = backends.choose(properties, "tuner")
-    given = backends.given_counts(backend)
+    backend = component.backend_of(properties, "tuner")
+    capacity = backends.connect(backend).capacity()
+    given, per_replica, limit = capacity.given_counts, capacity.workers_per_replica, capacity.max_workers
     if given.get("ps") or given.get("evaluator"):
         raise ConfigError("A search has no use for the third or fourth of worker_pool_specs. Remove them.")
-    per_replica = getattr(backend, "trials_per_replica", MAX_WORKERS_PER_MACHINE)
     replicas = 1 + given.get("worker", 0)
     needed = math.ceil(parallel * search.workers_per_trial / per_replica)
     if parallel and replicas > 1 and replicas != needed:
@@ -54,23 +51,13 @@ def decide(properties: Mapping[str, Any]) -> Layout:
         )
     parallel = parallel or (max(1, replicas * per_replica // search.workers_per_trial) if given else 1)
     processes = parallel * search.workers_per_trial
-    limit = MAX_WORKERS_PER_MACHINE if isinstance(backend, Local) else MAX_REPLICAS
     if not 0 < processes <= limit:
         raise ConfigError(
             f"num_parallel_trials={parallel} with workers_per_trial={search.workers_per_trial} makes {processes} "
             f"workers. {type(backend).__name__} takes from 1 to {limit}."
         )
-    if backend.is_in_process:
+    if capacity.is_in_process:
         unused = {"num_parallel_trials": parallel > 1, "workers_per_trial": search.workers_per_trial > 1}
         component.warn_in_process({**unused, "trial_timeout": search.trial_timeout is not None}, backend)
         return Layout(backend, replace(search, workers_per_trial=1, trial_timeout=None), 1, per_replica)
     return Layout(backend, search, parallel, per_replica)
-
-
-def slot_name(number: int, workers_per_trial: int) -> str:
-    """What the chief calls the workers that run one trial at a time."""
-    return f"{'worker' if workers_per_trial == 1 else 'group'}-{number}"
-
-
-def leader_of(slot: str, workers_per_trial: int) -> str:
-    return f"worker-{int(slot.rpartition('-')[2]) * workers_per_trial}"

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
-listener: Callable[[int, float], None] | None = None
+# Not a context variable: a trial may report from a thread of its own.
+_listeners: list[Callable[[int, float], None]] = []
 
 
 class TrialPruned(BaseException):
@@ -19,5 +21,14 @@ def report_progress(step: int, value: float) -> None:
     """
     if int(step) != step or step < 0:
         raise ValueError(f"report_progress(step={step!r}): the step must be a whole number from 0.")
-    if listener is not None:
+    for listener in _listeners[-1:]:
         listener(int(step), float(value))
+
+
+@contextlib.contextmanager
+def reported_to(listener: Callable[[int, float], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()

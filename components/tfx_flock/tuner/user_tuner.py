@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import keras_tuner
 from tfx.components.trainer import fn_args_utils
 
+from tfx_flock import jsonable
 from tfx_flock.compat import hyperparameters
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
-from tfx_flock.oracles import bridge
+from tfx_flock.jsonable import JsonObject
 from tfx_flock.processes.children import environment
-from tfx_flock.steps import user_code
-from tfx_flock.steps.task import Task
+from tfx_flock.runtime import user_code
+from tfx_flock.runtime.program import Context
+from tfx_flock.schedulers import samplers
+from tfx_flock.storage.invocation import SearchPlan
 
 _BUILT_IN = (
     keras_tuner.Tuner,
@@ -35,14 +37,20 @@ class SearchesElsewhere(BaseException):
 
 @dataclass(frozen=True)
 class UserTuner:
-    tuner: Any
-    fit_kwargs: Mapping[str, Any]
+    tuner: keras_tuner.Tuner
+    fit_kwargs: Mapping[str, object]
     has_searched: bool = False
     """Whether `tuner_fn` called `search()` itself."""
 
     def overrides(self, *methods: str) -> bool:
         found = ((getattr(self.tuner, name), getattr(compat.BaseTuner, name)) for name in methods)
         return any(getattr(own, "__func__", own) is not stock for own, stock in found)
+
+    def chosen_hyperparameters(self) -> JsonObject | None:
+        """If the tuner has a rule of its own for which are best."""
+        if not self.overrides("get_best_hyperparameters"):
+            return None
+        return jsonable.plain(dict(self.tuner.get_best_hyperparameters()[0].get_config()))
 
     @property
     def has_closing_work(self) -> bool:
@@ -56,7 +64,7 @@ class UserTuner:
 
     @property
     def needs_files(self) -> bool:
-        return not self.is_built_in or not bridge.is_plain(self.tuner.oracle)
+        return not self.is_built_in or not samplers.has_independent_trials(self.tuner.oracle)
 
     @property
     def space_may_grow(self) -> bool:
@@ -85,24 +93,24 @@ def keras_tuner_mended() -> Iterator[None]:
         yield
 
 
-def build(task: Task, may_search: bool = False) -> UserTuner:
+def build(context: Context[SearchPlan], may_search: bool = False) -> UserTuner:
     """Raises SearchesElsewhere if `tuner_fn` calls `search()`, unless `may_search`."""
-    working_dir = os.path.join(task.scratch, "work")
+    working_dir = os.path.join(context.scratch, "work")
     os.makedirs(working_dir)
-    properties = task.invocation.properties
-    fn_args = fn_args_utils.get_common_fn_args(task.artifacts()[0], properties, working_dir)
+    properties = context.invocation.properties
+    fn_args = fn_args_utils.get_common_fn_args(context.inputs(), properties, working_dir)
     # Stock TFX gives these older names to `run_fn` alone, and helpers that both functions call read them.
     fn_args.schema_file, fn_args.transform_output = fn_args.schema_path, fn_args.transform_graph_path
     searches = []
 
-    def search(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def search(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         if not may_search:
             raise SearchesElsewhere
         searches.append(original)
         with hyperparameters.mended():
             return original(*args, **kwargs)
 
-    tuner_fn = user_code.function(task, "tuner_fn")
+    tuner_fn = user_code.function(context, "tuner_fn")
     with (
         compat.confined_to(working_dir),
         hyperparameters.repeatable_discovery(),
@@ -112,7 +120,7 @@ def build(task: Task, may_search: bool = False) -> UserTuner:
     return checked(result, bool(searches))
 
 
-def checked(result: Any, has_searched: bool = False) -> UserTuner:
+def checked(result: object, has_searched: bool = False) -> UserTuner:
     tuner, fit_kwargs = getattr(result, "tuner", None), getattr(result, "fit_kwargs", None)
     if not isinstance(tuner, compat.BaseTuner) or not isinstance(fit_kwargs, Mapping):
         raise ConfigError(

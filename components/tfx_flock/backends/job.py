@@ -1,0 +1,116 @@
+"""What a backend is asked to run, and what it promises."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tfx_flock.cluster import Role
+from tfx_flock.settings.base import MAX_REPLICAS
+
+KEY_LABEL = "tfx-flock-run"
+FAILED_EXIT = 1
+"""A replica's status for an error that running it again would repeat."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """`python -m MODULE ARGUMENT`, once for each replica.
+
+    The module has `main(argv) -> int`, and `preload()` for imports that replicas on one machine share.
+    """
+
+    key: str
+    """Identifies the job: hexadecimal digits, so valid in any label or name."""
+    title: str
+    module: str
+    argument: str
+    workers: int = 1
+    """Counts the chief."""
+    parameter_servers: int = 0
+    evaluator: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def counts(self) -> dict[Role, int]:
+        """The roles that the job has, in pool order."""
+        counts: dict[Role, int] = {
+            "chief": 1,
+            "worker": self.workers - 1,
+            "ps": self.parameter_servers,
+            "evaluator": int(self.evaluator),
+        }
+        return {role: count for role, count in counts.items() if count}
+
+    @property
+    def command(self) -> list[str]:
+        return ["python", "-m", self.module, self.argument]
+
+
+class State(enum.Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_final(self) -> bool:
+        return self not in (State.PENDING, State.RUNNING)
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.state.value}: {self.reason}" if self.reason else self.state.value
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a step must know of a backend to lay out its job."""
+
+    is_remote: bool
+    workers_per_replica: int
+    """Of a search."""
+    max_workers: int = MAX_REPLICAS
+    given_counts: Mapping[Role, int] = field(default_factory=dict)
+    """The replicas of each role, where the user has laid out the cluster by hand."""
+    is_in_process: bool = False
+    """The step then does the work itself, and submits nothing."""
+
+
+class Backend(Protocol):
+    """Runs jobs.
+
+    A job succeeds when its chief exits with 0, and fails when any replica exits with `FAILED_EXIT`.
+    Either way the other replicas are stopped. A replica that is killed is started again.
+    """
+
+    poll_seconds: float
+
+    def capacity(self) -> Capacity: ...
+
+    def render(self, job: Job) -> dict[str, object]:
+        """The request that `submit` would send. Has no effects."""
+
+    def check_reachable(self, uri: str) -> None:
+        """Raises ConfigError for a path that the job's replicas could not open."""
+
+    def link(self, name: str) -> str | None:
+        """Where a person can look at the job."""
+
+    def submit(self, job: Job) -> str:
+        """Starts the job once, even if a reply is lost, and returns its name."""
+
+    def find(self, key: str) -> str | None:
+        """The name of the job that was submitted with this key."""
+
+    def status(self, name: str) -> Status: ...
+
+    def cancel(self, name: str) -> None:
+        """Ends the job if it runs, and frees what it holds. Safe to repeat."""

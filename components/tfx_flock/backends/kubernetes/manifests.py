@@ -1,0 +1,170 @@
+"""Renders a job as Kubernetes objects. The first one owns the rest."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from tfx_flock.backends.job import FAILED_EXIT, KEY_LABEL, Job
+from tfx_flock.backends.kubernetes.settings import Kubernetes, Resources
+from tfx_flock.backends.rendering import env_list, literal, overlay, without_empty
+from tfx_flock.cluster import ROLES, Role
+from tfx_flock.storage.location import is_local
+
+Manifest = dict[str, Any]
+"""A Kubernetes object, as its JSON."""
+
+CONTAINER = "tensorflow"
+"""The name that TFJob requires, used for both kinds so that one `pod_template` suits both."""
+ROLE_LABEL = "tfx-flock-role"
+INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+_PORT = 2222
+_TFJOB_ROLES = {"chief": "Chief", "worker": "Worker", "ps": "PS", "evaluator": "Evaluator"}
+_RESTARTS_PER_REPLICA = 10
+_KEEP_SECONDS = 3600
+"""How long a finished job stays if its executor is not there to delete it."""
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Replicas with one pod template, and so one Job."""
+
+    name: str
+    role: Role
+    count: int
+
+
+def render(settings: Kubernetes, job: Job) -> list[Manifest]:
+    slug = re.sub(r"[^a-z0-9]+", "-", job.title.lower()).lstrip("-0123456789")[:34].strip("-")
+    name = f"{slug or 'flock'}-{job.key[:12]}"
+    return [_tfjob(settings, job, name)] if settings.kind == "TFJob" else _indexed_jobs(settings, job, name)
+
+
+def mount_paths(settings: Kubernetes) -> list[str]:
+    containers = _pod(settings, Job("", "", "", ""), "chief", [])["spec"]["containers"]
+    return [mount.get("mountPath", "") for mount in containers[0].get("volumeMounts", [])]
+
+
+def _indexed_jobs(settings: Kubernetes, job: Job, name: str) -> list[Manifest]:
+    counts = job.counts
+    # Listed as one role, the first worker becomes the chief. That keeps the usual job to one Job.
+    is_merged = _resources(settings, "chief") == _resources(settings, "worker")
+    if is_merged:
+        counts = {"worker": job.workers, **{role: n for role, n in counts.items() if role in ("ps", "evaluator")}}
+    groups = [_Group(f"{name}-{role}" if n else name, role, count) for n, (role, count) in enumerate(counts.items())]
+    cluster = {
+        g.role: [f"{g.name}-{i}.{name}:{_PORT}" for i in range(g.count)] for g in groups if g.role != "evaluator"
+    }
+    jobs = []
+    for group in groups:
+        is_primary = group.name == name
+        variables: list[Manifest] = [
+            {
+                "name": "TFX_FLOCK_INDEX",
+                "valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{INDEX_ANNOTATION}']"}},
+            },
+            {
+                "name": "TF_CONFIG",
+                "value": json.dumps({"cluster": cluster, "task": {"type": group.role, "index": "$(TFX_FLOCK_INDEX)"}}),
+            },
+        ]
+        template = _pod(settings, job, "chief" if is_primary else group.role, variables)
+        template["spec"] |= {"subdomain": name, "restartPolicy": "Never"}
+        # Python and the shell exit with the others when the command itself is wrong.
+        errors = {"containerName": CONTAINER, "operator": "In", "values": [FAILED_EXIT, 2, 126, 127]}
+        spec = {
+            "completionMode": "Indexed",
+            "completions": group.count,
+            "parallelism": group.count,
+            "successPolicy": {"rules": [{"succeededIndexes": "0"}]} if is_primary else None,
+            "podFailurePolicy": {
+                "rules": [
+                    {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+                    {"action": "FailJob", "onExitCodes": errors},
+                ]
+            },
+            **_limits(settings, group.count),
+            "template": template,
+        }
+        jobs.append(_object("batch/v1", "Job", group.name, settings, job, without_empty(spec)))
+    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {KEY_LABEL: job.key}}
+    return [jobs[0], _object("v1", "Service", name, settings, job, service), *jobs[1:]]
+
+
+def _tfjob(settings: Kubernetes, job: Job, name: str) -> Manifest:
+    replicas = {
+        _TFJOB_ROLES[role]: {"replicas": count, "restartPolicy": "ExitCode", "template": _pod(settings, job, role, [])}
+        for role, count in job.counts.items()
+    }
+    # The operator's default leaves the other pods running, and billed, when the chief ends.
+    policy = {"cleanPodPolicy": "Running", **_limits(settings, sum(job.counts.values()))}
+    return _object("kubeflow.org/v1", "TFJob", name, settings, job, {"tfReplicaSpecs": replicas, "runPolicy": policy})
+
+
+def _object(version: str, kind: str, name: str, settings: Kubernetes, job: Job, spec: Manifest) -> Manifest:
+    metadata = {"name": name, "labels": {**settings.labels, KEY_LABEL: job.key}}
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+def _limits(settings: Kubernetes, replicas: int) -> Manifest:
+    return {
+        "backoffLimit": _RESTARTS_PER_REPLICA * replicas,
+        "activeDeadlineSeconds": math.ceil(settings.timeout),
+        "ttlSecondsAfterFinished": _KEEP_SECONDS,
+    }
+
+
+def _pod(settings: Kubernetes, job: Job, role: Role, variables: list[Manifest]) -> Manifest:
+    secrets = [
+        {"name": name, "valueFrom": {"secretKeyRef": dict(zip(("name", "key"), source.split("/"), strict=True))}}
+        for name, source in settings.secret_env.items()
+    ]
+    claims = {f"claim-{number}": pair for number, pair in enumerate(settings.claims.items())}
+    container = {
+        "name": CONTAINER,
+        "image": settings.image,
+        "command": [literal(word) for word in job.command],
+        "env": [*env_list({**settings.env, **job.env}), *secrets, *variables],
+        "ports": [{"name": "tfjob-port", "containerPort": _PORT}],
+        "resources": _resources(settings, role),
+        "volumeMounts": [
+            *({"name": name, "mountPath": path} for name, (_, path) in claims.items()),
+            *settings.volume_mounts,
+        ],
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    spec = {
+        "containers": [without_empty(container)],
+        "serviceAccountName": settings.service_account,
+        # On a shared volume, replicas must be able to read and write what this process has written.
+        "securityContext": {"runAsUser": os.getuid(), "runAsGroup": os.getgid()} if is_local(job.argument) else None,
+        "imagePullSecrets": [{"name": name} for name in settings.image_pull_secrets],
+        "nodeSelector": settings.node_selector,
+        "tolerations": settings.tolerations,
+        "volumes": [
+            *({"name": name, "persistentVolumeClaim": {"claimName": claim}} for name, (claim, _) in claims.items()),
+            *settings.volumes,
+        ],
+    }
+    # A sidecar never exits, so its pod never completes. Istio reads the label, and older ones the annotation.
+    no_istio = {} if settings.sidecar_injection else {"sidecar.istio.io/inject": "false"}
+    no_linkerd = {} if settings.sidecar_injection else {"linkerd.io/inject": "disabled"}
+    # Kueue admits the job, and must not queue its pods a second time.
+    labels = {key: value for key, value in settings.labels.items() if not key.startswith("kueue.x-k8s.io/")}
+    metadata = {"labels": {**labels, **no_istio}, "annotations": {**no_istio, **no_linkerd}}
+    pod = overlay({"metadata": without_empty(metadata), "spec": without_empty(spec)}, settings.pod_template)
+    merged: Manifest = overlay(pod, {"metadata": {"labels": {KEY_LABEL: job.key, ROLE_LABEL: role}}})
+    return merged
+
+
+def _resources(settings: Kubernetes, role: Role) -> Manifest:
+    by_role = (settings.chief, settings.worker, settings.parameter_server, settings.evaluator)
+    wanted: Resources = by_role[ROLES.index(role)] or settings
+    requests = {"cpu": None if wanted.cpu is None else str(wanted.cpu), "memory": wanted.memory}
+    # The CPU limit also tells a replica how many cores it has to divide among its workers.
+    limits = {**requests, "nvidia.com/gpu": str(wanted.gpus) if wanted.gpus else None}
+    return without_empty({"requests": without_empty(requests), "limits": without_empty(limits)})

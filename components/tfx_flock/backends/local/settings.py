@@ -1,0 +1,14 @@
+"""Settings for this machine."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tfx_flock.settings.backend import BackendSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Local(BackendSettings):
+    """Runs the job as processes on this machine, or with `in_process` as one worker in the step's own."""
+
+    in_process: bool = False

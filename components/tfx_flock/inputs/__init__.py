@@ -1,0 +1,1 @@
+"""Reads examples' files without TensorFlow, to say what they really hold."""

@@ -1,0 +1,130 @@
+"""The examples that a step will read: whether they can be read, and whether they are the same as before."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+
+from tfx_flock.errors import DataError
+from tfx_flock.inputs import checks, tfrecords
+from tfx_flock.launch.step import Step
+from tfx_flock.storage.location import Location
+
+CHECK_DATA = "flock_check_data"
+MAX_HASHED_BYTES = 16 * 2**20
+_MAX_HASHED_FILES = 256
+_MAX_PROBLEMS = 10
+
+
+def check(step: Step) -> None:
+    """Raises DataError, naming each bad file with what it really is and the fix."""
+    if step.properties.get(CHECK_DATA) == "false":
+        return
+    problems = []
+    for folder in {folder: None for side in ("train", "eval") for folder in _folders(step, side, records_only=True)}:
+        files = [folder / name for name in folder.names()]
+        if not files:
+            step.say(f"WARNING: {folder} holds no files.")
+        checked = checks.check(files)
+        problems += checked.problems
+        for warning in checked.misnamed[:1]:
+            step.say(f"WARNING: {warning} Ignore this if your own reader is told the compression.")
+    if problems:
+        more = [f"... and {len(problems) - _MAX_PROBLEMS} more."] if len(problems) > _MAX_PROBLEMS else []
+        advice = "If your own code reads these files as they are, pass check_data=False."
+        raise DataError("\n".join(["The examples cannot be read:", *problems[:_MAX_PROBLEMS], *more, advice]))
+
+
+def fingerprint(step: Step, data_version: str | None) -> dict[str, str]:
+    """What scores depend on besides the code. It ignores where the examples are, since each run moves them."""
+    described = {f"{side}_args": json.dumps(_args(step, side), sort_keys=True) for side in ("train", "eval")}
+    if data_version:
+        return {**described, "data_version": data_version}
+    for side in ("train", "eval"):
+        files = [folder / name for folder in _folders(step, side) for name in folder.names()]
+        described[f"{side} examples"] = _digest(files)
+    for key, digest in (("schema", _digest_of_text), ("transform_graph", _digest_of_transform)):
+        for artifact in step.inputs.get(key, ()):
+            described[key] = digest(Location.of(artifact.uri))
+    for model in step.inputs.get("base_model", ()):
+        described["base_model"] = model.uri
+    return described
+
+
+def _args(step: Step, side: str) -> dict[str, list[str]]:
+    args: dict[str, list[str]] = json.loads(step.text(f"{side}_args") or "{}")
+    return args
+
+
+def _folders(step: Step, side: str, records_only: bool = False) -> Iterator[Location]:
+    from tfx.types import artifact_utils
+
+    for artifact in step.inputs.get("examples", ()):
+        if records_only and artifact.get_string_custom_property("file_format") not in ("", "tfrecords_gzip"):
+            continue
+        for split in _args(step, side).get("splits") or [side]:
+            if split not in artifact_utils.decode_split_names(artifact.split_names):
+                raise DataError(
+                    f"{artifact.uri} has the splits {artifact.split_names}, and no {split!r}. Set {side}_args."
+                )
+            yield Location.of(artifact_utils.get_split_uri([artifact], split))
+
+
+def _digest(files: list[Location]) -> str:
+    sample = [file for file in checks.spread(files, _MAX_HASHED_FILES) if not file.is_directory()]
+    sizes = [file.size() for file in sample]
+    if len(files) <= _MAX_HASHED_FILES and sum(sizes) <= MAX_HASHED_BYTES:
+        with contextlib.suppress(tfrecords.Unreadable):
+            return _digest_of_records(sample)
+    digest = hashlib.sha256(str(sizes).encode())
+    for file in checks.spread(sample):
+        digest.update(_head(file))
+    return f"{len(files)} files, sample {digest.hexdigest()[:16]}"
+
+
+def _digest_of_text(folder: Location) -> str:
+    """Of the lines in any order, since features and vocabularies of equal rank come in any."""
+    lines = sorted(line for file in checks.spread(list(folder.files())) for line in _head(file).splitlines())
+    return hashlib.sha256(b"\n".join(lines)).hexdigest()[:16]
+
+
+def _digest_of_transform(folder: Location) -> str:
+    """Of the graph's ops, numbers and vocabularies. Its names and paths differ from run to run."""
+    import tensorflow as tf
+    from tensorflow.core.protobuf import saved_model_pb2
+
+    try:
+        graph = (
+            saved_model_pb2.SavedModel.FromString((folder / "transform_fn/saved_model.pb").read())
+            .meta_graphs[0]
+            .graph_def
+        )
+    except FileNotFoundError:
+        return "absent"
+    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
+    constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
+    numbers = [tensor.SerializeToString() for tensor in constants if tensor.dtype != tf.string.as_datatype_enum]
+    digest = hashlib.sha256(b"".join(sorted([*numbers, *(node.op.encode() for node in nodes)])))
+    return f"graph {digest.hexdigest()[:16]}, assets {_digest_of_text(folder / 'transform_fn/assets')}"
+
+
+def _head(file: Location) -> bytes:
+    with file.open() as stream:
+        return stream.read(checks.SAMPLED_BYTES)
+
+
+def _digest_of_records(files: list[Location]) -> str:
+    """A sum, because ExampleGen shuffles the same records differently each time."""
+    import tensorflow as tf
+
+    count = total = 0
+    for file in files:
+        for record in tfrecords.read(file, tfrecords.compression_of(file), limit=8 * MAX_HASHED_BYTES):
+            with contextlib.suppress(Exception):  # Any other payload counts as it is.
+                # Features are a map, which each process writes in an order of its own.
+                record = tf.train.Example.FromString(record).SerializeToString(deterministic=True)
+            count += 1
+            total += int.from_bytes(hashlib.blake2b(record, digest_size=8).digest(), "big")
+    return f"{count} records, sum {total % 2**64:016x}"

@@ -1,0 +1,31 @@
+"""The error with which a step fails: the cause, and where to read more."""
+
+from __future__ import annotations
+
+from tfx_flock.backends.job import Status
+from tfx_flock.errors import JobError
+from tfx_flock.runtime import logs
+from tfx_flock.storage.run import Run
+from tfx_flock.storage.signals import Signal
+
+_QUOTED_LINES = 15
+
+
+def explain(node: str, run: Run, job: str, status: Status | None) -> JobError:
+    failure = run.first_failure()
+    if Signal.CANCELLED in run.signals() and not failure:
+        return JobError(f"{node} was cancelled with `tfx-flock cancel`.\nLogs: {run.logs}")
+    if failure:
+        lines = [f"{node} failed in {failure.name}:", failure.message.rstrip()]
+        log, told = run.log(failure.log or failure.name), set(failure.message.splitlines())
+        if untold := [line for line in logs.tail(log, 20_000).splitlines() if line not in told]:
+            lines += [f"The end of {log.name}:", *(line[:500] for line in untold[-_QUOTED_LINES:])]
+    else:
+        lines = [f"{node} ended without its outputs."]
+        for log in map(run.log, run.logged_processes()[:4]):
+            if text := logs.tail(log, 1000):
+                lines += [f"The end of {log.name}:", text]
+    if status:
+        # A replica's own output repeats the failure, so the first line is enough beside it.
+        lines.append(f"The job {job} {str(status).splitlines()[0] if failure else status}")
+    return JobError("\n".join([*lines, f"Logs: {run.logs}"]))

@@ -1,0 +1,60 @@
+"""When an executor asks after its job, and when it gives up on it. No I/O, and an injected clock."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+
+from tfx_flock.backends.job import Status
+from tfx_flock.storage.signals import Signal, Signals
+
+
+class Next(enum.Enum):
+    ASK_BACKEND = enum.auto()
+    READ_SIGNALS = enum.auto()
+    WAIT = enum.auto()
+    ENDED = enum.auto()
+    """The job's status is final."""
+    ABORT = enum.auto()
+    """It has failed or been cancelled, although the backend does not say so."""
+    TIME_OUT = enum.auto()
+
+
+class Follower:
+    def __init__(
+        self, timeout: float, backend_seconds: float, signal_seconds: float, clock: Callable[[], float]
+    ) -> None:
+        self._clock, self._backend_seconds, self._signal_seconds = clock, backend_seconds, signal_seconds
+        self._next_status = self._next_signals = clock()
+        self._deadline = clock() + timeout
+        self._abort_at: float | None = None
+        self.status: Status | None = None
+
+    def decide(self) -> Next:
+        now = self._clock()
+        if self.status and self.status.state.is_final:
+            return Next.ENDED
+        if now >= self._next_status:
+            return Next.ASK_BACKEND
+        if now >= self._deadline:
+            return Next.TIME_OUT
+        if self._abort_at is not None and now >= self._abort_at:
+            return Next.ABORT
+        return Next.READ_SIGNALS if now >= self._next_signals else Next.WAIT
+
+    def on_status(self, status: Status) -> bool:
+        """Returns whether it is news."""
+        previous, self.status = self.status, status
+        self._next_status = self._clock() + self._backend_seconds
+        return status != previous and not status.state.is_final
+
+    def on_signals(self, signals: Signals) -> None:
+        now = self._clock()
+        self._next_signals = now + self._signal_seconds
+        if Signal.FINISHED in signals:
+            self._abort_at = None
+        elif Signal.CANCELLED in signals:
+            self._abort_at = now
+        elif signals.is_aborted and self._abort_at is None:
+            # A service can take a minute to say why a job failed.
+            self._abort_at = now + 10 + 12 * self._backend_seconds

@@ -1,0 +1,135 @@
+"""What a replica's process runs, and how the process tells its supervisor why it ended."""
+
+from __future__ import annotations
+
+import enum
+import re
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+from tfx_flock.compat import exit_handlers
+from tfx_flock.errors import FlockError, JobError
+from tfx_flock.runtime import imports
+from tfx_flock.storage.invocation import Invocation, SearchPlan, TrainingPlan
+from tfx_flock.storage.run import Run
+
+if TYPE_CHECKING:
+    from tfx import types
+
+PlanT = TypeVar("PlanT", SearchPlan, TrainingPlan)
+Artifacts = dict[str, list["types.Artifact"]]
+
+# How TensorFlow words an error that began on another machine.
+_PEER_PHRASES = ("Collective ops is aborted", "coordination service", "Coordination service", "/job:")
+_PEER_ERRORS = (
+    "UnavailableError",
+    "AbortedError",
+    "CancelledError",
+    "DeadlineExceededError",
+    "PSUnavailableError",
+)
+
+
+class Ending(enum.IntEnum):
+    """Exit statuses that user code is unlikely to give. Any other means a crash."""
+
+    DONE = 80
+    FAILED = 81
+    RETIRED = 82
+    PEER_LOST = 83
+
+
+class Stage(enum.Enum):
+    """How far a process has got, which its supervisor can see even once it is dead."""
+
+    READY = "ready"
+    """The user's `tuner_fn` has returned."""
+    CLOSING = "closing"
+    """The user's work after the last trial has begun."""
+
+
+class Blamed(JobError):
+    """A failure whose story is in another process's log."""
+
+    def __init__(self, message: str, process: str | None) -> None:
+        super().__init__(message)
+        self.process = process
+
+
+def is_peer_error(text: str) -> bool:
+    """Whether a traceback ends in TensorFlow's news of another replica's trouble."""
+    final = text.rpartition("\ntensorflow.python.")[2] if "\ntensorflow.python." in text else ""
+    kind = final.partition(":")[0].rpartition(".")[2]
+    return "Collective ops is aborted" in final or (
+        kind in _PEER_ERRORS and any(phrase in final for phrase in (*_PEER_PHRASES, "ollective"))
+    )
+
+
+@dataclass(frozen=True)
+class Context(Generic[PlanT]):
+    """What one process knows of its job."""
+
+    name: str
+    run: Run
+    invocation: Invocation
+    plan: PlanT
+    scratch: Path
+    """A folder on this machine, for this process alone."""
+    has_peers: bool = False
+
+    def inputs(self) -> Artifacts:
+        return _parse(self.invocation.inputs)
+
+    def outputs(self) -> Artifacts:
+        return _parse(self.invocation.outputs)
+
+    def reach(self, stage: Stage) -> None:
+        (self.scratch / stage.value).touch()
+
+    def has_reached(self, stage: Stage) -> bool:
+        return (self.scratch / stage.value).exists()
+
+
+class Program(Protocol[PlanT]):
+    """Its `run` imports what it needs, as nothing may import TensorFlow before the right Keras is chosen."""
+
+    def run(self, context: Context[PlanT]) -> Ending: ...
+
+
+def execute(program: Program[PlanT], context: Context[PlanT]) -> int:
+    """All that a new process does."""
+    tempfile.tempdir = str(context.scratch)
+    try:
+        imports.preload()
+        _settle_in(context)
+        ending = program.run(context)
+    except BaseException as error:
+        text = traceback.format_exc()
+        print(text, flush=True)
+        if context.has_peers and is_peer_error(text):
+            return Ending.PEER_LOST
+        message = str(error) if isinstance(error, FlockError) and not error.__cause__ else text
+        context.run.fail(context.name, message, error.process if isinstance(error, Blamed) else None)
+        ending = Ending.FAILED
+    exit_handlers.run()
+    return ending
+
+
+def _settle_in(context: Context[PlanT]) -> None:
+    from tfx_flock.runtime import ambience, console
+
+    properties = context.invocation.properties
+    source = properties.get("module_path") or properties.get("run_fn") or properties.get("tuner_fn") or ""
+    console.relay_warnings(context.run.announce, re.split(r"[.@]", str(source))[0] or "tfx_flock")
+    console.refuse_breakpoints()
+    if context.plan.ambience:
+        ambience.restore(context.plan.ambience)
+
+
+def _parse(text: str) -> Artifacts:
+    from tfx.types import artifact_utils
+
+    return dict(artifact_utils.parse_artifact_dict(text))

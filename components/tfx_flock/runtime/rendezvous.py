@@ -1,0 +1,58 @@
+"""Carries a gang's decisions out, through an object store: a member joins by writing `GENERATION.NAME`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from tfx_flock.runtime import gang
+from tfx_flock.runtime.program import PlanT
+from tfx_flock.runtime.supervision import Supervision
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.notes import Note, Readiness
+
+
+class Rendezvous:
+    """`me` is also the name of this member's process."""
+
+    def __init__(
+        self, supervision: Supervision[PlanT], place: Location, me: str, members: Sequence[str], limits: gang.Limits
+    ) -> None:
+        self._children, self._look_at_signals = supervision.children, supervision.look
+        self._place, self._me, self._members = place, me, members
+        self._gang = gang.Gang(me, members, limits, time.monotonic)
+        self._joined: dict[int, set[str]] = {}
+        self._next_look, self._was_running = 0.0, False
+
+    @property
+    def generation(self) -> int:
+        return self._gang.generation
+
+    def advance(self, readiness: Readiness) -> gang.Launch | gang.Fail | None:
+        """Leaves the other decisions to the caller. `readiness` is what to tell the others, should this rejoin."""
+        is_running = self._me in self._children
+        if self._was_running != is_running or time.monotonic() >= self._next_look:
+            self._look()
+        self._was_running = is_running
+        decision = self._gang.decide(gang.Observation(self._joined, is_running))
+        if isinstance(decision, gang.Rejoin):
+            self._children.stop([self._me])
+            self._look_at_signals()  # A replica that has been replaced must not unsettle its replacement.
+            self._note(self._me).write(readiness)
+            self._look()
+            self._was_running = False
+        return decision if isinstance(decision, gang.Launch | gang.Fail) else None
+
+    def readiness(self) -> list[Readiness]:
+        """What the members that are present told on joining this generation, in their order."""
+        present = (member for member in self._members if member in self._joined.get(self.generation, ()))
+        return [self._note(member).read() or Readiness() for member in present]
+
+    def _note(self, member: str) -> Note[Readiness]:
+        return Note(self._place / f"{self.generation}.{member}", Readiness)
+
+    def _look(self) -> None:
+        self._next_look = time.monotonic() + self._place.poll_seconds
+        for name in self._place.names():
+            generation, _, member = name.partition(".")
+            self._joined.setdefault(int(generation), set()).add(member)

@@ -1,0 +1,91 @@
+"""What a replica's supervisor works with, whichever step it serves."""
+
+from __future__ import annotations
+
+import functools
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import Generic
+
+from tfx_flock.cluster import Cluster
+from tfx_flock.processes.children import Children, Environment, Exit
+from tfx_flock.runtime import logs, program
+from tfx_flock.runtime.program import Context, PlanT, Program, Stage
+from tfx_flock.storage.invocation import Invocation
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.run import Run
+from tfx_flock.storage.signals import Arrived, Left, Signal, Signals
+
+_DEPARTURE_SECONDS = 10.0
+
+
+class Aborted(Exception):
+    """The job has failed or been cancelled, and the reason is on record."""
+
+
+class Superseded(Exception):
+    """This replica was given up for lost, as after a partition, and its replacement has the job now."""
+
+
+class Supervision(Generic[PlanT]):
+    def __init__(self, run: Run, invocation: Invocation, plan: PlanT, cluster: Cluster, scratch: Path) -> None:
+        self.run, self.invocation, self.cluster, self.scratch = run, invocation, cluster, scratch
+        self.plan: PlanT = plan
+        self.logs = logs.Logs(run.logs, scratch, invocation.is_remote)
+        self.children = Children(plan.frozen_after)
+        self.signals = Signals()
+        self._arrival: Arrived | None = None
+        self._next_look = 0.0
+        self._contexts: dict[str, Context[PlanT]] = {}
+
+    @property
+    def is_finished(self) -> bool:
+        return Signal.FINISHED in self.signals
+
+    def arrive(self) -> None:
+        self._arrival = self.run.signals().next_arrival(self.cluster.name)
+        self.run.signal(self._arrival)
+
+    def depart(self) -> None:
+        """The chief's exit ends the job, so it lets the replicas that have arrived finish first."""
+        if not self.cluster.is_chief:
+            self.run.signal(Left(self.cluster.name))
+            return
+        deadline = time.monotonic() + _DEPARTURE_SECONDS
+        while self.cluster.size > 1 and time.monotonic() < deadline and self.run.signals().present - {"chief"}:
+            time.sleep(self.run.place.poll_seconds / 2)
+
+    def start(self, name: str, what: Program[PlanT], env: Environment, *, has_peers: bool = False) -> int:
+        """Starts a process with an empty scratch folder, and returns its id."""
+        if name in self._contexts:
+            shutil.rmtree(self._contexts[name].scratch, ignore_errors=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=self.scratch))
+        context = self._contexts[name] = Context(name, self.run, self.invocation, self.plan, folder, has_peers)
+        return self.children.start(name, functools.partial(program.execute, what, context), self.logs.path(name), env)
+
+    def has_reached(self, name: str, stage: Stage) -> bool:
+        return self._contexts[name].has_reached(stage)
+
+    def end_of_log(self, name: str) -> str:
+        return logs.tail(Location.of(self.logs.path(name)))
+
+    def step(self) -> list[Exit]:
+        """Waits a moment, and returns the children that have ended. Raises what `look` does."""
+        ended = self.children.reap(0.1)
+        self.logs.sync()
+        if ended or time.monotonic() >= self._next_look:
+            self.look()
+        return ended
+
+    def look(self) -> None:
+        """Raises Aborted or Superseded."""
+        self._next_look = time.monotonic() + 2 * self.run.place.poll_seconds
+        self.signals = self.run.signals()
+        if self.is_finished:
+            return
+        if self.signals.is_aborted:
+            raise Aborted
+        if self._arrival and self.signals.supersede(self._arrival):
+            raise Superseded

@@ -1,0 +1,59 @@
+"""Loads the user's function as the stock executors do, without a `pip install` in each process."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+
+from tfx_flock.errors import ConfigError
+from tfx_flock.recovery import archive
+from tfx_flock.runtime.program import Context, PlanT
+from tfx_flock.storage.location import Location
+
+
+def load(context: Context[PlanT], name: str) -> tuple[ModuleType, str]:
+    """The user's module, and the name of the function in it."""
+    properties = {key: str(value) for key, value in context.invocation.properties.items() if value}
+    if "module_path" in properties:
+        module, _, wheel = properties["module_path"].partition("@")
+        if wheel:
+            # TFX's wheel holds only the .py files that stood beside the module.
+            folder = tempfile.mkdtemp(prefix="user-code-", dir=context.scratch)
+            archive.fetch(Location.of(wheel), Path(folder))
+            sys.path.append(folder)
+        return importlib.import_module(module), name
+    if "module_file" in properties:
+        from tfx.utils import import_utils
+
+        file = Location.of(properties["module_file"])
+        if file.is_local:
+            sys.path.append(file.parent.uri)
+        return sys.modules[import_utils.import_func_from_source(file.uri, "__name__")], properties.get(name, name)
+    module, _, function = properties[name].rpartition(".")
+    return importlib.import_module(module), function
+
+
+def function(context: Context[PlanT], name: str) -> Callable[[object], object]:
+    module, name = load(context, name)
+    found: Callable[[object], object] | None = getattr(module, name, None)
+    if not callable(found):
+        raise ConfigError(f"{module.__file__} has no function {name}(fn_args). Define it there.")
+    return found
+
+
+@contextlib.contextmanager
+def unloaded_afterwards(scratch: str) -> Iterator[None]:
+    """So that the next step in this process imports its own wheel, and not the modules of this one."""
+    path = list(sys.path)
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        for name, module in list(sys.modules.items()):
+            if isinstance(module, ModuleType) and str(vars(module).get("__file__")).startswith(scratch):
+                del sys.modules[name]

@@ -1,0 +1,34 @@
+"""What to try and when to stop: the user's oracle, Optuna's algorithms, and ours."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tfx_flock.schedulers import samplers
+from tfx_flock.schedulers.oracle import OracleScheduler
+from tfx_flock.schedulers.warm_start import WarmStart
+from tfx_flock.search.scheduler import Scheduler
+from tfx_flock.settings.algorithms import PRUNERS, SAMPLERS
+from tfx_flock.settings.work import Search
+
+if TYPE_CHECKING:
+    import keras_tuner
+
+MakeSampler = Callable[["keras_tuner.Oracle"], samplers.Sampler]
+"""What a line of `SAMPLERS` names."""
+AddPruner = Callable[[Scheduler, "keras_tuner.Oracle", Search], Scheduler]
+"""What a line of `PRUNERS` names."""
+
+
+def build(
+    oracle: keras_tuner.Oracle, search: Search, warm_start: WarmStart | None = None, keeps_files: bool = False
+) -> Scheduler:
+    """Takes over `oracle`. With `keeps_files`, user code may read any trial's files, so none are ever spent."""
+    make: MakeSampler = pkgutil.resolve_name(SAMPLERS[search.sampler]) if search.sampler else samplers.for_oracle
+    scheduler = OracleScheduler(oracle, make(oracle), warm_start or WarmStart(), keeps_files)
+    if search.pruner is None:
+        return scheduler
+    add_pruner: AddPruner = pkgutil.resolve_name(PRUNERS[search.pruner])
+    return add_pruner(scheduler, oracle, search)

@@ -1,0 +1,44 @@
+"""Gives a trial's reports to the user's oracle, which scores them as it would in a serial search."""
+
+from __future__ import annotations
+
+import math
+import warnings
+
+import keras_tuner
+
+from tfx_flock import jsonable
+from tfx_flock.search.events import Finished, Objective, Settled, TrialStatus
+
+
+def settle(oracle: keras_tuner.Oracle, objective: Objective, result: Finished, problem: str | None) -> Settled:
+    """Ends the oracle's trial. A `problem` with the result fails the trial, and not the search."""
+    trial = oracle.trials[result.trial]
+    problem = problem or (_missing_metrics(objective, result) if result.outcome.is_scored else None)
+    is_scored = result.outcome.is_scored and not problem
+    for report in result.reports if is_scored else ():
+        oracle.update_trial(result.trial, report.metrics, step=report.step)
+    trial.status, trial.message = "COMPLETED" if is_scored else "FAILED", result.message
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about a NaN score
+        oracle.end_trial(trial)
+    if not is_scored:
+        return Settled(trial=result.trial, status=TrialStatus.FAILED, message=problem)
+    if trial.score is not None and not math.isfinite(trial.score):
+        trial.status = "FAILED"
+        return Settled(trial=result.trial, status=TrialStatus.DIVERGED, score=float(trial.score))
+    if trial.status != "COMPLETED" or trial.score is None:
+        return Settled(trial=result.trial, status=TrialStatus.FAILED, message="The oracle rejected its result.")
+    return Settled(
+        trial=result.trial,
+        status=TrialStatus(result.outcome.value),
+        score=float(trial.score),
+        best_step=jsonable.plain(trial.best_step),
+        objectives={name: float(trial.metrics.get_best_value(name)) for name in objective.parts},
+    )
+
+
+def _missing_metrics(objective: Objective, result: Finished) -> str | None:
+    needed, reported = {objective.name, *objective.parts}, [set(report.metrics) for report in result.reports]
+    is_whole = needed <= set().union(*reported) and all(set(objective.parts) <= names for names in reported)
+    return None if is_whole else f"It did not report {sorted(needed)}."

@@ -1,0 +1,253 @@
+"""The rules of a search: leases, retries and budgets. No I/O, no threads, and an injected clock.
+
+Every change is an event, applied to the ledger and left in `outbox`. The caller must make the outbox
+durable before it passes on an assignment or an acknowledgement.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tfx_flock.search import events, messages
+from tfx_flock.search.events import EndReason, Event, Outcome, TrialStatus
+from tfx_flock.search.ledger import Ledger, Trial
+from tfx_flock.search.resuming import InheritedSpace
+from tfx_flock.search.scheduler import Decision, Scheduler
+from tfx_flock.search.space import Space
+from tfx_flock.search.workers import Workers
+from tfx_flock.settings.work import Search
+
+MAX_LOST_LEASES = 20
+"""Pre-emption is not the trial's fault, but a trial that always takes its machine down must end too."""
+
+_HEARTBEATS_PER_SECOND = 50
+
+
+def heartbeat_interval(workers: int, lease_timeout: float) -> float:
+    """Longer with many workers, or the coordinator would do little else. Each lease still spans five."""
+    return min(max(1.0, workers / _HEARTBEATS_PER_SECOND), lease_timeout / 5)
+
+
+@dataclass(frozen=True)
+class Rules:
+    search: Search
+    max_retries: int = 0
+    max_consecutive_errors: int | None = 3
+    space_may_grow: bool = False
+
+
+@dataclass(frozen=True)
+class FailureLimit:
+    """The trial at which too many have failed."""
+
+    trial: Trial
+    reason: EndReason
+    error: str
+
+
+class Coordinator:
+    def __init__(
+        self,
+        history: Sequence[Event],
+        opened: events.Opened,
+        rules: Rules,
+        scheduler: Scheduler,
+        clock: Callable[[], float],
+    ) -> None:
+        self.ledger = Ledger(history)
+        self.workers = Workers(clock)
+        self.outbox: list[Event] = []
+        self.declarations: list[tuple[str, Space]] = []
+        """What running trials have declared and the scheduler has yet to hear."""
+        self.rules = rules
+        self.reached_limit: FailureLimit | None = None
+        self._scheduler, self._clock = scheduler, clock
+        self._inherited = InheritedSpace(history, opened)
+        self._last_work = self._last_tick = self._up_since = clock()
+        self._space_revealed = any(isinstance(event, events.Declared | events.Settled) for event in history)
+        self.record(opened)
+        for worker in self.ledger.leases:
+            self.workers.enrol(worker)
+        self._check_results(may_have_failed=True)
+
+    @property
+    def awaits_space(self) -> bool:
+        """Whether the first trial may still declare hyperparameters that later ones should vary."""
+        return self.rules.space_may_grow and bool(self.ledger.trials) and not self._space_revealed
+
+    @property
+    def heartbeat_interval(self) -> float:
+        return heartbeat_interval(len(self.workers), self.rules.search.lease_timeout)
+
+    def is_revoked(self, worker: str) -> bool:
+        """Whether it may still be running a trial that is no longer its own."""
+        return worker in self.ledger.revoked and worker not in self.workers.between_trials
+
+    def record(self, event: Event) -> None:
+        event.time = self._clock()
+        self.ledger.apply(event)
+        self.outbox.append(event)
+        if isinstance(event, events.Declared | events.Settled):
+            self._space_revealed = True
+        if isinstance(event, events.Settled):
+            self._check_results(event.status in (TrialStatus.FAILED, TrialStatus.DIVERGED))
+
+    def enrol(self, worker: str) -> bool:
+        """False for a worker that has been replaced, or reported dead."""
+        if self.workers.is_retired(worker):
+            return False
+        if replaced := self.workers.enrol(worker):
+            self._lose(replaced, Outcome.LOST, "its replica was restarted")
+        return True
+
+    def assign(self, worker: str) -> Trial | None:
+        """The trial that an enrolled worker is to run: the one it holds, or else the next that waits."""
+        self._last_work = self._clock()
+        if worker not in self.ledger.leases and self.ledger.waiting and not self.ledger.ended:
+            trial = next(iter(self.ledger.waiting.values()))
+            self.record(events.Started(trial=trial.id, attempt=len(trial.attempts) + 1, worker=worker))
+        if worker in self.ledger.leases:
+            self.workers.between_trials.discard(worker)
+        else:
+            self.workers.between_trials.add(worker)
+        return self.ledger.leases.get(worker)
+
+    def declare(self, request: messages.Declare) -> None:
+        if (trial := self._held(request)) and self._accepts(request.declarations):
+            self.declarations.append((trial.id, request.declarations))
+
+    def progress(self, request: messages.Progress) -> Decision:
+        trial = self._held(request)
+        if trial is None:
+            return Decision.STOP
+        self.record(events.Progressed(trial=trial.id, step=request.step, value=request.value))
+        decision = self._scheduler.on_progress(trial.id, request.step, request.value)
+        return Decision.CONTINUE if request.last else decision
+
+    def save(self, request: messages.Save) -> None:
+        if trial := self._held(request):
+            self.record(events.Saved(trial=trial.id, checkpoint=request.checkpoint))
+
+    def finish(self, request: messages.Finish) -> bool:
+        """Takes a result once. Returns whether this attempt's report counts, however often it is sent."""
+        trial = self._held(request)
+        if trial is None:
+            known = self.ledger.trials.get(request.trial)
+            return known is not None and any(
+                (number, attempt.worker, attempt.outcome) == (request.attempt, request.worker, request.outcome)
+                for number, attempt in enumerate(known.attempts, 1)
+            )
+        if not self._accepts(request.declarations):
+            return False
+        self.record(
+            events.Finished(
+                trial=trial.id,
+                attempt=request.attempt,
+                outcome=request.outcome,
+                retry=request.outcome is Outcome.ERROR and trial.count(Outcome.ERROR) < self.rules.max_retries,
+                values=request.values,
+                declarations=request.declarations,
+                reports=request.reports,
+                message=request.message,
+                checkpoint=request.checkpoint,
+            )
+        )
+        return True
+
+    def heartbeat(self, alive: Iterable[str], dead: Mapping[str, str]) -> list[str]:
+        """Renews leases. Returns the living workers that should be killed, as their trial is void."""
+        for worker, cause in dead.items():
+            self._lose(worker, Outcome.CRASHED, f"its worker {cause}")
+            self.workers.retire(worker)
+        for worker in (alive := list(alive)):
+            self.workers.hear(worker)
+        return list(filter(self.is_revoked, alive))
+
+    def leave(self, worker: str) -> None:
+        self._lose(worker, Outcome.LOST, "its worker left")
+        self.workers.retire(worker)
+
+    def tick(self) -> None:
+        """Applies the deadlines. Call it several times in each lease."""
+        now, search = self._clock(), self.rules.search
+        if now - self._last_tick > search.lease_timeout / 2:
+            self.workers.hear_all()  # The silence was this coordinator's own.
+            self._up_since = self._last_work = now
+        self._last_tick = now
+        for worker, trial in list(self.ledger.leases.items()):
+            self._last_work = now
+            if self.workers.silence(worker) > search.lease_timeout:
+                self._lose(worker, Outcome.LOST, f"its worker was silent for {search.lease_timeout:g} s")
+            elif search.trial_timeout and now - max(trial.attempts[-1].started, self._up_since) > search.trial_timeout:
+                self._lose(worker, Outcome.TIMED_OUT, f"it ran past trial_timeout={search.trial_timeout:g} s")
+        if search.timeout and now - self.ledger.run_started >= search.timeout:
+            self.end(EndReason.TIMEOUT)
+        elif now - self._last_work > search.startup_timeout:
+            self.end(
+                EndReason.NO_WORKERS,
+                f"No worker has asked for a trial for {search.startup_timeout:g} s. "
+                "Read the workers' logs, or raise Search(startup_timeout=...).",
+            )
+
+    def end(self, reason: EndReason, error: str | None = None) -> None:
+        """Ends the search. Trials in flight are left for a later run to take up."""
+        if self.ledger.ended:
+            return
+        for worker in list(self.ledger.leases):
+            self._lose(worker, Outcome.INTERRUPTED, "the search ended")
+        self.record(events.Ended(reason=reason, error=error))
+
+    def failure(self) -> str | None:
+        """Why the ended search has no result to publish."""
+        ledger = self.ledger
+        error = ledger.ended.error if ledger.ended else None
+        if not error and ledger.best is None:
+            counts = ", ".join(f"{count} {status.value}" for status, count in ledger.counts.items() if count)
+            error = f"No trial completed ({counts or 'none was proposed'})."
+            if ledger.ended and ledger.ended.reason is EndReason.TIMEOUT:
+                error += " Raise Search(timeout=...)."
+        if error and ledger.last_failure:
+            error += f"\nThe last to fail was trial {ledger.last_failure.id}:\n{ledger.last_failure.message}"
+        return error
+
+    def _held(self, lease: messages.Lease) -> Trial | None:
+        self.workers.hear(lease.worker)
+        trial = self.ledger.leases.get(lease.worker)
+        return trial if trial and (trial.id, len(trial.attempts)) == (lease.trial, lease.attempt) else None
+
+    def _accepts(self, declarations: Space) -> bool:
+        if refusal := self._inherited.refusal(declarations):
+            self.end(EndReason.CHANGED_SPACE, refusal)
+        return not refusal
+
+    def _lose(self, worker: str, outcome: Outcome, cause: str) -> None:
+        if (trial := self.ledger.leases.get(worker)) is None:
+            return
+        crashes, attempt = self.rules.search.max_crashes_per_trial, len(trial.attempts)
+        limits = {Outcome.CRASHED: crashes, Outcome.LOST: MAX_LOST_LEASES, Outcome.TIMED_OUT: 1}
+        retry = trial.count(outcome) + 1 < limits.get(outcome, math.inf)
+        message = f"Attempt {attempt} ended because {cause}."
+        self.record(events.Finished(trial=trial.id, attempt=attempt, outcome=outcome, retry=retry, message=message))
+
+    def _check_results(self, may_have_failed: bool) -> None:
+        ledger, target = self.ledger, self.rules.search.target_score
+        best = ledger.best.score if ledger.best else None
+        if may_have_failed:
+            self.reached_limit = self._find_reached_limit()
+        if target is not None and best is not None and not ledger.objective.is_better(target, best):
+            self.end(EndReason.TARGET_SCORE)
+        # An earlier trial may yet reach the target, and a serial search would have stopped there.
+        elif (limit := self.reached_limit) and (target is None or ledger.is_settled_before(limit.trial)):
+            self.end(limit.reason, limit.error)
+
+    def _find_reached_limit(self) -> FailureLimit | None:
+        failures, allowed = self.ledger.run_failures, self.rules.search.max_failed_trials
+        if allowed is not None and len(failures) > allowed:
+            error = f"{len(failures)} trials failed, and Search allows max_failed_trials={allowed}."
+            return FailureLimit(failures[allowed], EndReason.MAX_FAILED_TRIALS, error)
+        if (limit := self.rules.max_consecutive_errors) and (last := self.ledger.last_of_errors_in_a_row(limit)):
+            error = f"{limit} trials in a row raised, which is the tuner's max_consecutive_failed_trials."
+            return FailureLimit(last, EndReason.CONSECUTIVE_FAILURES, error)
+        return None

@@ -1,0 +1,210 @@
+"""Each change to a search. The journal is a list of these, and docs/reliability.md has their JSON."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal, get_args
+
+from tfx_flock import jsonable
+from tfx_flock.errors import JournalError
+from tfx_flock.jsonable import JsonObject
+from tfx_flock.search.space import Space, Values
+
+Direction = Literal["min", "max"]
+
+
+class TrialStatus(str, enum.Enum):
+    WAITING = "waiting"
+    RUNNING = "running"
+    COMPLETED = "completed"
+    PRUNED = "pruned"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+
+class Outcome(str, enum.Enum):
+    """How an attempt ended. A worker reports the first four, and the coordinator imposes the rest."""
+
+    COMPLETED = "completed"
+    PRUNED = "pruned"
+    ERROR = "error"
+    REJECTED = "rejected"
+    """An error that another attempt would repeat."""
+    CRASHED = "crashed"
+    LOST = "lost"
+    TIMED_OUT = "timed_out"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def is_scored(self) -> bool:
+        return self in (Outcome.COMPLETED, Outcome.PRUNED)
+
+    @property
+    def has_raised(self) -> bool:
+        return self in (Outcome.ERROR, Outcome.REJECTED)
+
+    @property
+    def is_imposed(self) -> bool:
+        return not (self.is_scored or self.has_raised)
+
+
+class EndReason(str, enum.Enum):
+    COMPLETED = "completed"
+    TIMEOUT = "timeout"
+    TARGET_SCORE = "target_score"
+    MAX_FAILED_TRIALS = "max_failed_trials"
+    CONSECUTIVE_FAILURES = "consecutive_failures"
+    NO_WORKERS = "no_workers"
+    CHANGED_SPACE = "changed_space"
+
+
+@dataclass(frozen=True, slots=True)
+class Objective:
+    name: str
+    direction: Direction
+    parts: dict[str, Direction]
+    """The metrics that it is made of."""
+
+    def is_better(self, score: float, than: float) -> bool:
+        return score > than if self.direction == "max" else score < than
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """What must be the same for a search to be resumed."""
+
+    oracle: str
+    objective: Objective
+    space: Space
+    data: dict[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(slots=True, kw_only=True)
+class _Event:
+    KIND: ClassVar[str]
+    time: float = 0.0
+
+
+@dataclass(slots=True, kw_only=True)
+class Opened(_Event):
+    """A coordinator has taken the search over."""
+
+    KIND = "opened"
+    run: str
+    signature: Signature
+    seed: int
+    max_trials: int | None
+    workers: int
+    workers_per_trial: int = 1
+    timeout: float | None = None
+    config: str | None = None
+    """A hash of `custom_config`."""
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Proposed(_Event):
+    KIND = "proposed"
+    trial: str
+    values: Values
+    warm: bool = False
+    space: Space = field(default_factory=list)
+    """The hyperparameters just learnt."""
+    state: JsonObject | None = None
+    """What a user's own oracle has changed in itself."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Started(_Event):
+    KIND = "started"
+    trial: str
+    attempt: int
+    worker: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Declared(_Event):
+    KIND = "declared"
+    trial: str
+    declarations: Space
+    space: Space = field(default_factory=list)
+
+
+@dataclass(slots=True, kw_only=True)
+class Progressed(_Event):
+    KIND = "progress"
+    trial: str
+    step: int
+    value: float
+
+
+@dataclass(slots=True, kw_only=True)
+class Saved(_Event):
+    KIND = "saved"
+    trial: str
+    checkpoint: str
+
+
+@dataclass(slots=True, kw_only=True)
+class Finished(_Event):
+    """An attempt has ended."""
+
+    KIND = "finished"
+    trial: str
+    attempt: int
+    outcome: Outcome
+    retry: bool
+    values: Values | None = None
+    declarations: Space = field(default_factory=list)
+    reports: list[Report] = field(default_factory=list)
+    message: str | None = None
+    checkpoint: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Settled(_Event):
+    """The scheduler has learnt a trial's result."""
+
+    KIND = "settled"
+    trial: str
+    status: TrialStatus
+    score: float | None = None
+    best_step: int | None = None
+    objectives: dict[str, float] = field(default_factory=dict)
+    message: str | None = None
+    spent: list[str] = field(default_factory=list)
+    """The trials whose files nothing can need any more."""
+    space: Space = field(default_factory=list)
+    state: JsonObject | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Ended(_Event):
+    KIND = "ended"
+    reason: EndReason
+    error: str | None
+
+
+Event = Opened | Proposed | Started | Declared | Progressed | Saved | Finished | Settled | Ended
+_KINDS: dict[object, type[Event]] = {kind.KIND: kind for kind in get_args(Event)}
+
+
+def to_json(event: Event) -> JsonObject:
+    return {"event": event.KIND, **jsonable.dump(event)}
+
+
+def from_json(stored: JsonObject) -> Event:
+    try:
+        return jsonable.load(_KINDS[stored.get("event")], stored)
+    except (KeyError, ValueError) as error:
+        raise JournalError(
+            f"The journal has a {stored.get('event')!r} event that this tfx-flock cannot read ({str(error)[:300]}). "
+            "Nothing was changed. Upgrade tfx-flock."
+        ) from None

@@ -1,0 +1,93 @@
+"""All that an executor tells its replicas. It holds the job's token, so it is never logged."""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tfx_flock.jsonable import Json, JsonObject
+from tfx_flock.settings.work import Replicas, Search
+
+Kind = Literal["tuner", "trainer"]
+
+
+@dataclass(frozen=True)
+class KerasSettings:
+    policy: str
+    floatx: str
+    epsilon: float
+    image_data_format: str
+
+
+@dataclass(frozen=True)
+class FlagValue:
+    value: Json = None
+    text: str | None = None
+    """As on a command line, where the value is not JSON."""
+
+
+@dataclass(frozen=True)
+class Ambience:
+    """Process-wide settings that user code would inherit from the runner under stock TFX."""
+
+    log_levels: dict[str, int]
+    root_log_level: int
+    absl_verbosity: int
+    keras: dict[str, KerasSettings]
+    flags: dict[str, FlagValue] | None
+    """None if they were never parsed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Plan:
+    frozen_after: float
+    """How long a stopped process may stay so before it is killed."""
+    ambience: Ambience | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchPlan(_Plan):
+    search: str
+    parallel_trials: int
+    per_replica: int
+    data: dict[str, str]
+    """What scores depend on besides the code."""
+    warm_points: list[JsonObject]
+
+    @property
+    def settings(self) -> Search:
+        return Search.from_json(self.search)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingPlan(_Plan):
+    replicas: str
+    borrows_evaluator: bool
+    needs_eval_fn: bool
+    found_in_model: list[str] = field(default_factory=list)
+    """Files that were in the model's folder beforehand, and so are not ours to delete."""
+
+    @property
+    def settings(self) -> Replicas:
+        return Replicas.from_json(self.replicas)
+
+
+Plan = SearchPlan | TrainingPlan
+
+
+@dataclass(frozen=True)
+class Invocation:
+    kind: Kind
+    title: str
+    inputs: str
+    outputs: str
+    properties: JsonObject
+    """The stock execution properties."""
+    plan: Plan
+    is_remote: bool
+    token: str = field(repr=False)
+
+
+def new_token() -> str:
+    return secrets.token_hex(32)

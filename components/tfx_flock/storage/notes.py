@@ -1,0 +1,126 @@
+"""The small JSON files of a run, each with a `version` and a `time`."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Generic, Literal, TypeVar
+
+from tfx_flock import jsonable
+from tfx_flock.errors import FlockError
+from tfx_flock.jsonable import JsonObject
+from tfx_flock.storage.invocation import Kind
+from tfx_flock.storage.location import Location
+
+VERSION = 1
+
+_T = TypeVar("_T")
+
+Outcome = Literal["succeeded", "failed", "cancelled", "abandoned"]
+
+
+@dataclass(frozen=True)
+class Note(Generic[_T]):
+    """The place of one such file, and what it holds."""
+
+    place: Location
+    kind: type[_T]
+
+    def write(self, content: _T, *, private: bool = False) -> None:
+        self.place.write_json({"version": VERSION, "time": time.time(), **jsonable.dump(content)}, private=private)
+
+    def read(self) -> _T | None:
+        try:
+            stored = jsonable.load(JsonObject, self.place.read_json())
+        except FileNotFoundError:
+            return None
+        if stored.get("version", VERSION) != VERSION:
+            raise FlockError(
+                f"{self.place} has version {stored['version']}, and this tfx-flock reads version {VERSION}. "
+                "Install the same tfx-flock in the image as where the pipeline runs."
+            )
+        return jsonable.load(self.kind, stored)
+
+
+@dataclass(frozen=True)
+class Timed:
+    time: float = field(default=0.0, kw_only=True)
+    """When it was written."""
+
+
+@dataclass(frozen=True)
+class Submitted(Timed):
+    kind: Kind
+    title: str
+    backend: JsonObject
+    host: str
+    pid: int
+
+
+@dataclass(frozen=True)
+class Reattached(Timed):
+    job: str
+
+
+@dataclass(frozen=True)
+class Closed(Timed):
+    outcome: Outcome
+    job: str | None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Failure(Timed):
+    name: str
+    message: str
+    log: str | None = None
+    """The process whose log tells more, if it is not the one that failed."""
+
+
+@dataclass(frozen=True)
+class Announcement(Timed):
+    """A line for the executor to print, once."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class SearchResult(Timed):
+    best_score: float
+    has_journal: bool
+
+
+@dataclass(frozen=True)
+class Epoch:
+    done: int
+    total: int
+    logs: dict[str, float]
+    is_last: bool
+
+    def __str__(self) -> str:
+        return " ".join([f"epoch {self.done}/{self.total}", *(f"{k}={v:.4g}" for k, v in self.logs.items())])
+
+
+@dataclass(frozen=True)
+class Evaluation(Timed):
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """To a state directory that lies elsewhere."""
+
+    uri: str
+
+
+@dataclass(frozen=True)
+class Readiness:
+    """What a member of a gang tells the others as it joins a generation."""
+
+    address: str | None = None
+    cause: str | None = None
+    """Why the gang restarts, from the member that it began with."""
+    symptom: str | None = None
+    """The same, from a member that only lost its peers."""
+    log: str = ""

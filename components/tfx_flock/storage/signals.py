@@ -1,0 +1,102 @@
+"""Facts that all of a job's processes should know. Each is a file's name, so one listing reads them all."""
+
+from __future__ import annotations
+
+import enum
+import secrets
+from dataclasses import dataclass
+
+
+class Signal(enum.Enum):
+    FINISHED = "finished"
+    """The outputs are written."""
+    CANCELLED = "cancelled"
+    """By `tfx-flock cancel`."""
+    STOPPED = "stopped"
+    """By the executor, which is giving up."""
+    TRAINED = "trained"
+    EVALUATED = "evaluated"
+
+
+@dataclass(frozen=True)
+class Failed:
+    process: str
+
+
+@dataclass(frozen=True)
+class Done:
+    """A worker's `run_fn` has returned."""
+
+    generation: int
+    replica: str
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """Of two live replicas with one name, the one with the greater incarnation has the job."""
+
+    replica: str
+    incarnation: str = ""
+
+
+@dataclass(frozen=True)
+class Left:
+    replica: str
+
+
+Fact = Signal | Failed | Done | Arrived | Left
+
+
+def spell(fact: Fact) -> str:
+    match fact:
+        case Signal():
+            return fact.value
+        case Failed():
+            return f"failed.{fact.process}"
+        case Done():
+            return f"done.{fact.generation}.{fact.replica}"
+        case Arrived():
+            return f"arrived.{fact.replica}.{fact.incarnation}"
+        case Left():
+            return f"left.{fact.replica}"
+
+
+def parse(name: str) -> Fact | None:
+    match name.split("."):
+        case [word] if word in {signal.value for signal in Signal}:
+            return Signal(word)
+        case ["failed", process]:
+            return Failed(process)
+        case ["done", generation, replica] if generation.isdigit():
+            return Done(int(generation), replica)
+        case ["arrived", replica, *incarnation]:
+            return Arrived(replica, *incarnation[:1])
+        case ["left", replica]:
+            return Left(replica)
+    return None
+
+
+class Signals(frozenset[Fact]):
+    @property
+    def failures(self) -> list[Failed]:
+        return [fact for fact in self if isinstance(fact, Failed)]
+
+    @property
+    def is_aborted(self) -> bool:
+        return Signal.CANCELLED in self or Signal.STOPPED in self or bool(self.failures)
+
+    @property
+    def present(self) -> set[str]:
+        """The replicas that have arrived and not left."""
+        return {fact.replica for fact in self if isinstance(fact, Arrived) and Left(fact.replica) not in self}
+
+    def next_arrival(self, replica: str) -> Arrived:
+        number = 1 + int(self._latest_incarnation(replica).partition("-")[0] or 0)
+        return Arrived(replica, f"{number:06d}-{secrets.token_hex(4)}")
+
+    def supersede(self, arrival: Arrived) -> bool:
+        return self._latest_incarnation(arrival.replica) > arrival.incarnation
+
+    def _latest_incarnation(self, replica: str) -> str:
+        arrivals = (fact for fact in self if isinstance(fact, Arrived) and fact.replica == replica)
+        return max((arrival.incarnation for arrival in arrivals), default="")

@@ -1,0 +1,63 @@
+"""The coordinator's process. It trains nothing, and takes no worker's place."""
+
+from __future__ import annotations
+
+import hashlib
+
+import threadpoolctl
+
+from tfx_flock import schedulers
+from tfx_flock.jsonable import JsonObject
+from tfx_flock.runtime.program import Blamed, Context, Ending, Stage
+from tfx_flock.schedulers.warm_start import WarmStart
+from tfx_flock.search import server
+from tfx_flock.search.coordinator import Rules
+from tfx_flock.search.events import TrialStatus
+from tfx_flock.search.journal import Deposed
+from tfx_flock.search.messages import slot_of
+from tfx_flock.search.service import Service
+from tfx_flock.search.session import Circumstances, Session
+from tfx_flock.settings.work import Search
+from tfx_flock.storage.invocation import SearchPlan
+from tfx_flock.tuner import outputs, programs, user_tuner
+
+
+def coordinate(context: Context[SearchPlan], address: str) -> Ending:
+    try:
+        with user_tuner.keras_tuner_mended():
+            user = user_tuner.build(context)
+            # The scheduler's matrices are small, and the cores belong to the workers.
+            threadpoolctl.threadpool_limits(1)
+            service = open_search(context, user, context.plan.settings)
+            context.reach(Stage.READY)
+            server.serve(service, address, context.invocation.token)
+    except user_tuner.SearchesElsewhere:
+        pass
+    except Deposed as error:
+        if error.successor != context.run.name:
+            raise
+        return Ending.RETIRED
+    return Ending.DONE
+
+
+def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search: Search) -> Service:
+    plan, oracle = context.plan, user.tuner.oracle
+    rules = Rules(search, oracle.max_retries_per_trial, oracle.max_consecutive_failed_trials, user.space_may_grow)
+    warm_start = WarmStart(plan.warm_points, search.warm_start_trials, rules.space_may_grow)
+    scheduler = schedulers.build(oracle, search, warm_start, keeps_files=not user.is_built_in)
+    config = hashlib.sha256(str(context.invocation.properties.get("custom_config")).encode()).hexdigest()[:16]
+    circumstances = Circumstances(context.run.name, plan.parallel_trials, plan.data, config)
+    session = Session(context.run.state, scheduler, rules, circumstances)
+    ledger = session.coordinator.ledger
+    for warning in ledger.opened.warnings:
+        print(f"WARNING: {warning}")
+
+    def publish(chosen: JsonObject | None) -> None:
+        if failure := session.coordinator.failure():
+            worker = ledger.last_failure.attempts[-1].worker if ledger.last_failure else None
+            raise Blamed(failure, worker and programs.leader_of(slot_of(worker), search.workers_per_trial))
+        ranked = oracle.get_best_trials(len(oracle.trials))
+        completed = [trial for trial in ranked if ledger.trials[trial.trial_id].status is TrialStatus.COMPLETED]
+        outputs.publish(context, completed, chosen, ledger)
+
+    return Service(session, publish, programs.slot_name(0, search.workers_per_trial) if user.has_closing_work else None)

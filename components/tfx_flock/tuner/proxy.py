@@ -1,0 +1,109 @@
+"""The `tuner.oracle` that a worker's tuner sees: the coordinator, behind keras-tuner's own interface."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import keras_tuner
+from keras_tuner.engine.trial import Trial as KerasTrial
+
+from tfx_flock.schedulers import space
+from tfx_flock.search.events import TrialStatus
+from tfx_flock.search.messages import MAX_STEP, Look
+from tfx_flock.tuner.running_trial import track
+
+if TYPE_CHECKING:
+    from tfx_flock.tuner.trial_loop import TrialLoop
+
+_STATUSES = {
+    TrialStatus.COMPLETED: "COMPLETED",
+    TrialStatus.PRUNED: "COMPLETED",
+    TrialStatus.WAITING: "RUNNING",
+    TrialStatus.RUNNING: "RUNNING",
+}
+
+
+class OracleProxy:
+    """Attributes that only describe the search, such as `objective`, come from the worker's own oracle."""
+
+    def __init__(self, local: keras_tuner.Oracle, loop: TrialLoop) -> None:
+        self._local, self._loop = local, loop
+        self.verbose = 0
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or name == "_local":
+            raise AttributeError(name)
+        return getattr(self._local, name)
+
+    def __deepcopy__(self, _memo: object) -> OracleProxy:
+        """keras-tuner copies each callback, and a callback may hold the tuner."""
+        return self
+
+    @property
+    def trials(self) -> dict[str, KerasTrial]:
+        """Asks the coordinator each time."""
+        known, running = {trial.trial_id: trial for trial in self._fetch(Look(all=True))}, self._loop.running
+        return {**known, running.id: running.trial} if running else known
+
+    def remaining_trials(self) -> int | None:
+        return self._local.max_trials - len(self.trials) if self._local.max_trials else None
+
+    def create_trial(self, tuner_id: str) -> KerasTrial:
+        return self._loop.start_trial() or KerasTrial(self.get_space(), trial_id="", status="STOPPED")
+
+    def update_trial(self, trial_id: str, metrics: Mapping[str, float], step: int = 0) -> KerasTrial:
+        running = self._loop.running
+        if running is None or trial_id != running.id:
+            raise ValueError(f"A worker can report only on the trial that it runs, not on {trial_id!r}.")
+        running.report(metrics, step)
+        return running.trial
+
+    def end_trial(
+        self, trial: KerasTrial | str | None = None, status: str = "COMPLETED", trial_id: str | None = None
+    ) -> None:
+        """Also takes the older form, `end_trial(trial_id, status)`."""
+        if (running := self._loop.running) is None:
+            raise ValueError("A worker can end only the trial that it runs, and only once.")
+        ended, status = (running.trial, status) if trial is None or isinstance(trial, str) else (trial, trial.status)
+        objective = self._local.objective.name
+        if self._loop.end_trial(running, status, ended).outcome.is_scored and ended.metrics.exists(objective):
+            # A subclass's `on_trial_end` may read the score from its own trial, as in a serial search.
+            ended.score, ended.best_step = (
+                ended.metrics.get_best_value(objective),
+                ended.metrics.get_best_step(objective),
+            )
+
+    def update_space(self, hyperparameters: keras_tuner.HyperParameters) -> None:
+        if (running := self._loop.running) and hyperparameters is not running.trial.hyperparameters:
+            running.trial.hyperparameters.merge(hyperparameters, overwrite=False)
+
+    def get_space(self) -> keras_tuner.HyperParameters:
+        hps = keras_tuner.HyperParameters()
+        hps.merge(self._loop.bench.space.hps or self._local.hyperparameters.space)
+        return hps
+
+    def get_trial(self, trial_id: str) -> KerasTrial:
+        if (running := self._loop.running) and trial_id == running.id:
+            return running.trial
+        if found := self._fetch(Look(trial=trial_id)):
+            return found[0]
+        raise KeyError(trial_id)
+
+    def get_best_trials(self, num_trials: int = 1) -> list[KerasTrial]:
+        return self._fetch(Look(best=int(num_trials or MAX_STEP)))
+
+    def save(self) -> None:
+        """The coordinator's journal is the record."""
+
+    def _fetch(self, request: Look) -> list[KerasTrial]:
+        reply = self._loop.bench.group.line.call(request)
+        hps, trials = space.from_declarations(reply.space), []
+        for found in reply.trials:
+            status = _STATUSES.get(found.status, "FAILED")
+            trial = KerasTrial(space.container(hps, found.values), found.trial, status, found.message)
+            trial.score, trial.best_step = found.score, found.best_step
+            for report in found.reports:
+                track(trial, report, self._local.objective)
+            trials.append(trial)
+        return trials

@@ -1,0 +1,236 @@
+"""One attempt at a trial, on the worker that holds it: its reports, its progress and its checkpoints."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import threading
+import time
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import keras_tuner
+from keras_tuner.engine.hyperparameters import HyperParameter
+from keras_tuner.engine.trial import Trial as KerasTrial
+
+from tfx_flock import jsonable
+from tfx_flock.compat import tuner as compat
+from tfx_flock.recovery import fits
+from tfx_flock.schedulers import space
+from tfx_flock.search import messages
+from tfx_flock.search.events import Outcome, Report
+from tfx_flock.search.session import trial_file_name
+from tfx_flock.search.space import Space
+from tfx_flock.storage.notes import Epoch
+from tfx_flock.tuner import progress
+from tfx_flock.tuner.group import Group
+from tfx_flock.tuner.known_space import KnownSpace
+from tfx_flock.tuner.trial_files import EPOCHS_FOLDER, TrialFiles
+
+_OUTCOMES = {"COMPLETED": Outcome.COMPLETED, "FAILED": Outcome.REJECTED}
+_QUIET_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Workbench:
+    """What a worker keeps from one trial to the next."""
+
+    worker: str
+    group: Group
+    space: KnownSpace
+    files: TrialFiles
+    objective: keras_tuner.Objective
+    keeps_files: bool
+    save_every: float
+
+
+@dataclass(frozen=True)
+class _Answer:
+    prune: bool
+    save: bool
+
+
+class RunningTrial:
+    """Holds its reports until it ends, so that an attempt counts whole or not at all."""
+
+    def __init__(self, assignment: messages.Assignment, bench: Workbench) -> None:
+        self._assignment, self._bench, self._objective = assignment, bench, bench.objective
+        self._lease = (bench.worker, assignment.trial, assignment.attempt)
+        bench.space.learn(assignment.space)
+        self.id = assignment.trial
+        self.trial = KerasTrial(space.container(bench.space.hps[: assignment.space_size], assignment.values), self.id)
+        self._reports: list[Report] = []
+        self._variants: Space = []
+        self._curve: dict[int, float] = {}
+        self._fits = self._epochs_before = 0
+        self._saved_at, self._is_pruned = time.monotonic(), False
+        self._must_declare = threading.Event()
+        if assignment.declare:
+            self._must_declare.set()
+            self._declare_when_quiet(len(self.trial.hyperparameters.space))
+
+    def directory(self) -> Path:
+        try:
+            return self._bench.files.directory(self.id, lambda: self._assignment.checkpoint)
+        except (FileNotFoundError, zipfile.BadZipFile) as error:
+            print(f"Trial {self.id} starts again, as its checkpoint cannot be read: {error!r}")
+            return self._bench.files.directory(self.id)
+
+    def on_declaration(self, hp: HyperParameter) -> None:
+        self._variants += filter(None, [self._bench.space.new_variant(hp)])
+
+    def report(self, metrics: Mapping[str, float], step: int) -> None:
+        if missing := set(space.describe_objective(self._objective).parts) - set(metrics):
+            raise ValueError(f"The objective {sorted(missing)} is not among the trial's metrics: {sorted(metrics)}.")
+        if not 0 <= step <= messages.MAX_STEP:
+            raise ValueError(f"update_trial(step={step!r}): the step must be a whole number from 0.")
+        self._reports.append(Report(int(step), {str(name): float(value) for name, value in metrics.items()}))
+        track(self.trial, self._reports[-1], self._objective)
+        self._declare()
+
+    def report_progress(self, step: int, value: float) -> None:
+        if self._ask(step, value, is_last=False).prune:
+            raise progress.TrialPruned
+
+    def metrics_when_pruned(self) -> dict[str, float]:
+        best = max if self._objective.direction == "max" else min
+        value = best((value for value in self._curve.values() if not math.isnan(value)), default=math.nan)
+        return dict.fromkeys((self._objective.name, *space.describe_objective(self._objective).parts), value)
+
+    def fit(self, fit: fits.Fit) -> fits.History:
+        group = self._bench.group
+        if group.strategy and not isinstance(fit.model.distribute_strategy, type(group.strategy)):
+            raise keras_tuner.errors.FatalValueError(
+                "With Search(workers_per_trial=...), this model would be trained once on each worker. "
+                "Build it in the hypermodel, or inside `with self.distribution_strategy.scope():`."
+            )
+        self._declare()
+        stem = self.directory() / EPOCHS_FOLDER / f"fit-{self._fits}"
+        self._fits += 1
+
+        def after_epoch(epoch: Epoch) -> None:
+            step = self._epochs_before + epoch.done
+            answer = self._ask(step, self._value(epoch.logs), epoch.is_last)
+            if answer.prune:
+                fit.model.stop_training = True
+            elif answer.save and resumable.save():
+                if name := self._upload(step):
+                    group.tell(messages.Save(*self._lease, name))
+                self._saved_at = time.monotonic()
+
+        resumable = fits.Resumable(fit, stem, after_epoch)
+        resumable.restore()
+        self._recall(resumable, fit)
+        history = resumable.run()
+        if self._is_pruned:
+            raise progress.TrialPruned
+        self._epochs_before += max(history.epoch, default=-1) + 1
+        return history
+
+    def result(self, status: str, trial: KerasTrial) -> messages.Finish:
+        """Ends the attempt, which has keras-tuner's `status`, and stores its files if they may be needed."""
+        self._must_declare.clear()
+        outcome, checkpoint = _OUTCOMES.get(status, Outcome.ERROR), None
+        if outcome is Outcome.COMPLETED and self._is_pruned:
+            outcome = Outcome.PRUNED
+        elif outcome is Outcome.COMPLETED and self._bench.keeps_files:
+            checkpoint = self._upload(None)
+        message = str(trial.message).encode(errors="replace").decode()[-messages.MAX_MESSAGE_CHARACTERS :]
+        try:
+            values = jsonable.plain(trial.hyperparameters.values)
+        except (TypeError, ValueError) as error:
+            return self._rejection(f"is not JSON ({error}). Hyperparameters must be numbers, text, or lists of those")
+        return self._within_limit(
+            messages.Finish(
+                *self._lease,
+                outcome=outcome,
+                values=values,
+                declarations=self._declarations(),
+                reports=self._reports,
+                message=message if trial.message else None,
+                checkpoint=checkpoint,
+            )
+        )
+
+    def _within_limit(self, result: messages.Finish) -> messages.Finish:
+        """The coordinator would refuse a larger one, and that would end the whole search."""
+        limit, megabytes = messages.MAX_REQUEST_BYTES - 2**10, messages.MAX_REQUEST_BYTES // 2**20
+        if len(jsonable.encode(result)) <= limit:
+            return result
+        needed = {self._objective.name, *space.describe_objective(self._objective).parts}
+        reports = [Report(r.step, {k: v for k, v in r.metrics.items() if k in needed}) for r in result.reports]
+        if len(jsonable.encode(smaller := dataclasses.replace(result, reports=reports))) > limit:
+            return self._rejection(f"is over {megabytes} MB. Report fewer steps, or use smaller values")
+        logging.getLogger(__name__).warning(
+            "A trial reported over %d MB of metrics, so only its objective is kept.", megabytes
+        )
+        return smaller
+
+    def _rejection(self, problem: str) -> messages.Finish:
+        return messages.Finish(*self._lease, Outcome.REJECTED, message=f"The trial's result {problem}.")
+
+    def _upload(self, step: int | None) -> str | None:
+        if not self._bench.group.is_leader:
+            return None
+        name = trial_file_name(messages.Lease(*self._lease), step)
+        return self._bench.files.upload(self.id, name, EPOCHS_FOLDER if step is None else None)
+
+    def _ask(self, step: int, value: float | None, is_last: bool) -> _Answer:
+        group = self._bench.group
+
+        def decide() -> _Answer:
+            prune = value is not None and group.line.call(messages.Progress(*self._lease, step, value, is_last)).prune
+            return _Answer(prune, not is_last and time.monotonic() - self._saved_at >= self._bench.save_every)
+
+        self._declare()
+        if value is not None:
+            self._curve[step] = value
+        answer = group.agree(_Answer, decide)
+        self._is_pruned |= answer.prune
+        return answer
+
+    def _recall(self, resumable: fits.Resumable, fit: fits.Fit) -> None:
+        """Takes up the restored epochs, so that a worse one cannot replace the best saved weights."""
+        for epoch, logs in resumable.earlier:
+            if (value := self._value(logs)) is None:
+                continue
+            self._curve[self._epochs_before + epoch + 1] = value
+            for saver in fit.callbacks:
+                if isinstance(saver, compat.SaveBestEpoch) and self._objective.better_than(value, saver.best_value):
+                    saver.best_value = value
+
+    def _value(self, logs: dict[str, float]) -> float | None:
+        return float(self._objective.get_value(logs)) if self._objective.has_value(logs) else None
+
+    def _declarations(self) -> Space:
+        return space.to_declarations(self.trial.hyperparameters.space[self._assignment.space_size :]) + self._variants
+
+    def _declare(self) -> None:
+        """Releases the other workers, if they wait to hear which hyperparameters this trial declares."""
+        if self._must_declare.is_set():
+            self._must_declare.clear()
+            self._bench.group.tell(messages.Declare(*self._lease, self._declarations()))
+
+    def _declare_when_quiet(self, size: int) -> None:
+        """A trial that never calls `fit` or reports gives no other sign that it has declared all it will."""
+
+        def check() -> None:
+            if 0 < (now := len(self.trial.hyperparameters.space)) == size:
+                self._declare()
+            elif self._must_declare.is_set():
+                self._declare_when_quiet(now)
+
+        timer = threading.Timer(_QUIET_SECONDS, check)
+        timer.daemon = True
+        timer.start()
+
+
+def track(trial: KerasTrial, report: Report, objective: keras_tuner.Objective) -> None:
+    directions = {objective.name: objective.direction, **space.describe_objective(objective).parts}
+    for name, value in report.metrics.items():
+        if not trial.metrics.exists(name):
+            trial.metrics.register(name, direction=directions.get(name))
+        trial.metrics.update(name, value, step=report.step)

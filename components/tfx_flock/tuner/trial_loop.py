@@ -1,0 +1,178 @@
+"""Takes one trial after another from the coordinator, for the user's own `tuner.search()`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
+
+import psutil
+from keras_tuner.engine.hyperparameters import HyperParameter
+from keras_tuner.engine.trial import Trial as KerasTrial
+
+from tfx_flock.compat import hyperparameters
+from tfx_flock.compat import tuner as compat
+from tfx_flock.compat.patching import patched
+from tfx_flock.recovery import fits
+from tfx_flock.runtime.program import Context, Stage
+from tfx_flock.search import messages
+from tfx_flock.settings.work import Search
+from tfx_flock.storage.invocation import SearchPlan
+from tfx_flock.tuner import programs, progress
+from tfx_flock.tuner.group import Group, Retire
+from tfx_flock.tuner.known_space import KnownSpace
+from tfx_flock.tuner.proxy import OracleProxy
+from tfx_flock.tuner.running_trial import RunningTrial, Workbench
+from tfx_flock.tuner.trial_files import TrialFiles
+from tfx_flock.tuner.user_tuner import UserTuner
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+MEMORY_GROWTH = 1.3
+"""A worker is replaced once it holds this multiple of what it held after its first trial."""
+_WAIT = messages.NoTrial("wait")
+
+
+class _Dismissed(BaseException):
+    """Unwinds `search()` after the last trial, in each worker but the one that runs what follows it."""
+
+
+class TrialLoop:
+    def __init__(
+        self,
+        context: Context[SearchPlan],
+        user: UserTuner,
+        group: Group,
+        worker: str,
+        search: Search,
+        is_replaceable: bool,
+    ) -> None:
+        tuner = user.tuner
+        self._context, self._user = context, user
+        self.bench = Workbench(
+            worker,
+            group,
+            KnownSpace(len(tuner.oracle.hyperparameters.space)),
+            TrialFiles(tuner.get_trial_dir, context.run.state.trial_files, context.scratch),
+            tuner.oracle.objective,
+            user.needs_files,
+            search.checkpoint_interval,
+        )
+        self.running: RunningTrial | None = None
+        self._is_closer = messages.slot_of(worker) == programs.slot_name(0, search.workers_per_trial)
+        # Only where no user code runs between the end of one trial and the start of the next.
+        self._asks_ahead = group.strategy is None and not user.overrides(
+            "on_trial_end", "pre_create_trial", "save", "search"
+        )
+        self._memory = _Memory() if is_replaceable and group.is_leader else None
+        self._next: messages.Assignment | messages.NoTrial = _WAIT
+
+    def __deepcopy__(self, _memo: object) -> TrialLoop:
+        """keras-tuner copies each callback, and a callback may hold the tuner."""
+        return self
+
+    def run(self) -> None:
+        """Returns once the search has ended. Raises Retire if this worker should be replaced first."""
+        user = self._user
+        with contextlib.suppress(_Dismissed), self._attached():
+            user.tuner.search(**user.fit_kwargs)
+            if user.has_closing_work:
+                self.bench.group.tell(messages.Conclude(user.chosen_hyperparameters()))
+
+    def start_trial(self) -> KerasTrial | None:
+        """None once there are no more."""
+        self.bench.files.clear()
+        if self._has_grown:
+            print("This worker's memory has grown, so a fresh one takes its place.")
+            raise Retire
+        reply, self._next = self._next, _WAIT
+        while reply == _WAIT:
+            reply = self.bench.group.ask(messages.Ask(self.bench.worker, len(self.bench.space.hps)))
+        if isinstance(reply, messages.Assignment):
+            self.running = RunningTrial(reply, self.bench)
+            return self.running.trial
+        if reply.answer == "retire":
+            raise Retire
+        if not self._is_closer:
+            raise _Dismissed
+        self._context.reach(Stage.CLOSING)
+        return None
+
+    def end_trial(self, running: RunningTrial, status: str, trial: KerasTrial) -> messages.Finish:
+        result = running.result(status, trial)
+        if self._memory:
+            self._memory.measure()
+        if self._asks_ahead and not self._has_grown:
+            result = dataclasses.replace(result, known_space=len(self.bench.space.hps))
+        receipt = self.bench.group.finish(result)
+        self.running, self._next = None, (receipt and receipt.next) or _WAIT
+        return result
+
+    @property
+    def _has_grown(self) -> bool:
+        return self._memory is not None and self._memory.has_grown
+
+    @contextlib.contextmanager
+    def _attached(self) -> Iterator[None]:
+        """Every change that a worker makes to the user's tuner, and to what its trials call."""
+        tuner = self._user.tuner
+        with contextlib.ExitStack() as changes:
+            for change in (
+                patched(tuner, "oracle", OracleProxy(tuner.oracle, self)),
+                patched(tuner, "tuner_id", messages.slot_of(self.bench.worker)),
+                patched(tuner, "run_trial", functools.partial(self._run_trial, tuner.run_trial)),
+                patched(tuner, "get_trial_dir", self._trial_directory),
+                hyperparameters.watching_declarations(self._on_declaration),
+                fits.intercepted(lambda fit: self.running.fit(fit) if self.running else fit.run()),
+                progress.reported_to(self._on_progress),
+            ):
+                changes.enter_context(change)
+            if not self._user.overrides("save"):  # It would write, after each trial, to a folder that nobody reads.
+                changes.enter_context(patched(tuner, "save", lambda: None))
+            if not self.bench.keeps_files:  # Writing those weights can cost more than a short epoch.
+                changes.enter_context(compat.without_saving_best_epochs())
+            yield
+
+    def _run_trial(self, run_trial: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T | dict[str, float]:
+        try:
+            return run_trial(*args, **kwargs)
+        except progress.TrialPruned:
+            assert self.running
+            return self.running.metrics_when_pruned()
+        except SystemExit as request:
+            raise RuntimeError(f"The trial called sys.exit({request.code!r}).") from request
+
+    def _trial_directory(self, trial_id: object) -> str:
+        if self.running and self.running.id == str(trial_id):
+            return str(self.running.directory())
+
+        def find_checkpoint() -> str | None:
+            found = self.bench.group.line.call(messages.Look(trial=str(trial_id))).trials
+            return found[0].checkpoint if found else None
+
+        return str(self.bench.files.directory(str(trial_id), find_checkpoint))
+
+    def _on_declaration(self, hp: HyperParameter) -> None:
+        if self.running:
+            self.running.on_declaration(hp)
+
+    def _on_progress(self, step: int, value: float) -> None:
+        if self.running:
+            self.running.report_progress(step, value)
+
+
+class _Memory:
+    def __init__(self) -> None:
+        self._process, self._baseline, self._next_look = psutil.Process(), 0, 0.0
+        self.has_grown = False
+
+    def measure(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + 0.05
+            held = self._process.memory_info().rss
+            self._baseline = self._baseline or held
+            self.has_grown = held > MEMORY_GROWTH * self._baseline

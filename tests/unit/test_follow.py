@@ -1,0 +1,54 @@
+"""An executor's decisions, on a clock that the test moves."""
+
+import collections
+
+import pytest
+
+from tests.support.searches import Clock
+from tfx_flock.backends.job import State, Status
+from tfx_flock.launch.follow import Follower, Next
+from tfx_flock.storage.signals import Failed, Signal, Signals
+
+
+def follow(states, facts=(), timeout=3600):
+    """`states` and `facts` say from which second each holds. Returns the ending, its second, and the calls made."""
+    clock, calls = Clock(), collections.Counter()
+    clock.now = 0
+    follower = Follower(timeout, backend_seconds=5, signal_seconds=2, clock=clock)
+    while True:
+        calls[decision := follower.decide()] += 1
+        if decision is Next.ASK_BACKEND:
+            calls["news"] += follower.on_status(Status(states[max(since for since in states if since <= clock.now)]))
+        elif decision is Next.READ_SIGNALS:
+            follower.on_signals(Signals(fact for since, fact in facts if since <= clock.now))
+        elif decision is Next.WAIT:
+            clock.now += 1
+        else:
+            return decision, clock.now, calls
+
+
+def test_a_job_is_polled_at_its_pace_and_each_change_is_told_once():
+    ending, second, calls = follow({0: State.PENDING, 31: State.RUNNING, 98: State.SUCCEEDED})
+    assert (ending, second, calls[Next.ASK_BACKEND], calls[Next.READ_SIGNALS], calls["news"]) == (
+        Next.ENDED,
+        100,
+        21,
+        50,
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("states", "facts", "expected"),
+    [
+        ({0: State.PENDING}, [], (Next.TIME_OUT, 3600)),
+        ({0: State.RUNNING, 3600: State.SUCCEEDED}, [], (Next.ENDED, 3600)),
+        ({0: State.PENDING}, [(10, Signal.CANCELLED)], (Next.ABORT, 10)),
+        ({0: State.RUNNING, 50: State.FAILED}, [(10, Failed("chief"))], (Next.ENDED, 50)),
+        ({0: State.RUNNING}, [(10, Failed("chief"))], (Next.ABORT, 80)),
+        ({0: State.RUNNING, 200: State.FAILED}, [(10, Failed("w")), (12, Signal.FINISHED)], (Next.ENDED, 200)),
+    ],
+    ids=["timeout", "just in time", "cancelled", "service explains", "service is silent", "outputs are written"],
+)
+def test_when_it_stops_following(states, facts, expected):
+    assert follow(states, facts)[:2] == expected
