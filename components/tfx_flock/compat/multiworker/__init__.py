@@ -4,6 +4,7 @@
 |---|---|
 | `joining` | Lets the strategy be made after the first op |
 | `batches`, `wire` | The chief reads each batch, and every replica takes its rows of it |
+| `keys` | Saves a round trip for each message of a step |
 | `nccl` | Uses NCCL where the supervisor has found that it can be |
 | `steps` | Runs `train_step` and `test_step` for both Kerases |
 | `share` | The arithmetic by which replicas' numbers become the whole batch's |

@@ -8,6 +8,7 @@ chief alone reads, and every replica takes its rows of the chief's batch.
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -20,6 +21,7 @@ from tfx_flock.compat.multiworker import wire
 from tfx_flock.compat.patching import wrap
 from tfx_flock.errors import ConfigError
 
+COUNT = tf.TensorSpec([], tf.int32)
 _POLICY = tf.data.experimental.AutoShardPolicy
 _LARGE_BATCH_BYTES = 16 * 2**20
 
@@ -120,7 +122,7 @@ class SharedIterator(_Shared, tf.distribute.DistributedIterator, tf.__internal__
         return self.next_with_whole()[0] if tf.executing_eagerly() else self._next()[0]
 
     def next_with_whole(self) -> tuple[Any, Any, Any]:
-        """The next batch, divided and whole, and its number of rows."""
+        """This worker's shares of the next batch, the whole batch if this is the chief, and its number of rows."""
         divided, whole, rows, size = self._fetch(self._source._iterator_resource)
         if size.numpy() > _LARGE_BATCH_BYTES:
             _warn_of_large_batches()
@@ -131,63 +133,76 @@ class SharedIterator(_Shared, tf.distribute.DistributedIterator, tf.__internal__
         return flat_call(_traced_next.get_concrete_function(self))
 
     def get_next_as_optional(self) -> Any:
-        data, optional = self._receive(), tf.experimental.Optional
+        (data, own), optional = self._receive(), tf.experimental.Optional
         return tf.cond(
-            data != "", lambda: optional.from_value(self._unpack(data)[0]), lambda: optional.empty(self.element_spec)
+            data != "",
+            lambda: optional.from_value(self._unpack(data, own)[0]),
+            lambda: optional.empty(self.element_spec),
         )
 
     def _next(self) -> tuple[Any, Any, Any, Any]:
-        data = self._receive()
+        data, own = self._receive()
 
         def run_out() -> Any:
             return iter(tf.data.Dataset.from_tensors("").take(0)).get_next()
 
         with wire.host(self._strategy):
             data = tf.cond(data != "", lambda: data, run_out)
-        return *self._unpack(data), tf.strings.length(data)
+        with tf.control_dependencies([data]):
+            return *self._unpack(data, own), tf.strings.length(data)
 
-    def _receive(self) -> Any:
-        """The chief's next batch as bytes, which are empty when its data has ended."""
+    def _receive(self) -> tuple[Any, Any]:
+        """The other workers' rows as bytes, which are empty when the data has ended. The chief gets its batch too."""
         if not wire.is_chief(self._strategy):
-            return wire.broadcast(self._strategy, tf.constant(""))
+            return wire.broadcast(self._strategy, tf.constant("")), None
         with wire.host(self._strategy):
-            batch = self._source.get_next_as_optional()
+            own = self._source.get_next_as_optional()
+            data = tf.cond(own.has_value(), lambda: self._pack(own.get_value()), lambda: tf.constant(""))
+            return wire.broadcast(self._strategy, data), own
 
-            def pack() -> Any:
-                tensors = tf.nest.flatten(batch.get_value(), expand_composites=True)
-                return tf.io.serialize_tensor([tf.io.serialize_tensor(part) for part in tensors if part is not None])
+    def _pack(self, batch: Any) -> Any:
+        rows = row_count(batch)
+        sent = tf.nest.map_structure(functools.partial(_slice, self._bounds(rows, 1)[0], rows), batch, self._sent_spec)
+        tensors = [rows, *tf.nest.flatten(sent, expand_composites=True)]
+        return tf.io.serialize_tensor([tf.io.serialize_tensor(part) for part in tensors if part is not None])
 
-            return wire.broadcast(self._strategy, tf.cond(batch.has_value(), pack, lambda: tf.constant("")))
+    def _parse(self, data: Any) -> tuple[Any, Any]:
+        parts, position = tf.io.parse_tensor(data, tf.string), itertools.count()
 
-    def _unpack(self, data: Any) -> tuple[Any, Any, Any]:
-        strategy, specs = self._strategy, self._source.element_spec
-        with wire.host(strategy):
-            parts, position = tf.io.parse_tensor(data, tf.string), iter(range(2**31))
+        def parse(spec: Any) -> Any:
+            return tf.ensure_shape(tf.io.parse_tensor(parts[next(position)], spec.dtype), spec.shape)
 
-            def parse(spec: Any) -> Any:
-                return tf.ensure_shape(tf.io.parse_tensor(parts[next(position)], spec.dtype), spec.shape)
+        return parse(COUNT), tf.nest.map_structure(
+            lambda spec: tf.nest.map_structure(parse, spec, expand_composites=True) if _is_tensor(spec) else None,
+            self._sent_spec,
+        )
 
-            batch = tf.nest.map_structure(
-                lambda spec: tf.nest.map_structure(parse, spec, expand_composites=True) if _is_tensor(spec) else None,
-                specs,
-            )
-            rows, replicas = row_count(batch), strategy.num_replicas_in_sync
-            local = len(strategy.extended.worker_devices)
-            first = strategy.extended._id_in_cluster * local
-            # Rounded up, so that the first replica has a row of any batch.
-            bounds = [(rows * replica + replicas - 1) // replicas for replica in range(first, first + local + 1)]
+    def _unpack(self, data: Any, own: Any) -> tuple[Any, Any, Any]:
+        with wire.host(self._strategy):
+            if own is None:
+                (rows, batch), whole = self._parse(data), None
+                missing = self._bounds(rows, 1)[0]
+            else:
+                batch = whole = own.get_value()
+                rows, missing = row_count(batch), 0
+            specs = _replica_spec(self._strategy, self._source.element_spec)
             shares = [
-                tf.nest.map_structure(
-                    functools.partial(_slice, bounds[replica], bounds[replica + 1]),
-                    batch,
-                    _replica_spec(strategy, specs),
-                )
-                for replica in range(local)
+                tf.nest.map_structure(functools.partial(_slice, start - missing, stop - missing), batch, specs)
+                for start, stop in itertools.pairwise(self._bounds(rows, wire.number(self._strategy)))
             ]
         divided = tf.nest.map_structure(
             lambda *leaves: None if leaves[0] is None else distribute_utils.regroup(leaves, always_wrap=True), *shares
         )
-        return divided, batch, rows
+        return divided, whole, rows
+
+    def _bounds(self, rows: Any, worker: int) -> list[Any]:
+        """Of that worker's replicas. Rounded up, so that the first replica has a row of any batch."""
+        local, replicas = len(self._strategy.extended.worker_devices), self._strategy.num_replicas_in_sync
+        return [(rows * (worker * local + replica) + replicas - 1) // replicas for replica in range(local + 1)]
+
+    @property
+    def _sent_spec(self) -> Any:
+        return tf.nest.map_structure(lambda spec: with_rows(spec, None), self._source.element_spec)
 
 
 _traced_next = tf.function(SharedIterator._next, autograph=False)

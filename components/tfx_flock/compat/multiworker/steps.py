@@ -19,13 +19,12 @@ import tf_keras
 from tensorflow.python.distribute import input_lib, values
 
 from tfx_flock.compat import autograph, tracing, versions
-from tfx_flock.compat.multiworker import batches, check, hooks, wire
+from tfx_flock.compat.multiworker import batches, check, hooks, keys, wire
 from tfx_flock.compat.multiworker.share import Plan, Share
 from tfx_flock.compat.patching import patched, wrap, wrapped
 from tfx_flock.errors import ConfigError
 
 _BATCH_NORMS = (keras.layers.BatchNormalization, tf_keras.layers.BatchNormalization)
-_COUNT = tf.TensorSpec([], tf.int32)
 _log = logging.getLogger(__name__)
 
 
@@ -135,7 +134,9 @@ def _make_tf_keras_function(name: str, original: Any, model: Any, force: bool = 
         return original(model, force)
     if force or getattr(model, f"{name}_function") is None:
         run = _Step(model, getattr(model, f"{name}_step"), autograph=True, counter=getattr(model, f"_{name}_counter"))
-        setattr(model, f"{name}_function", lambda iterator: run(iterator, int(model._steps_per_execution.numpy())))
+        count = model._steps_per_execution
+        is_fixed = count.numpy() == 1 and not model.autotune_steps_per_execution  # As upstream. Reading it is slow.
+        setattr(model, f"{name}_function", lambda iterator: run(iterator, 1 if is_fixed else int(count.numpy())))
     return getattr(model, f"{name}_function")
 
 
@@ -171,7 +172,7 @@ class _Step:
                 if logs is None:
                     raise StopIteration from None
                 break
-            logs = self._prepared((iterator.element_spec, [_COUNT] * len(all_rows)), sample)(batch, all_rows)
+            logs = self._prepared((iterator.element_spec, [batches.COUNT] * len(all_rows)), sample)(batch, all_rows)
         return logs
 
     def _prepared(self, signature: tuple[Any, Any], sample: Any) -> Callable[..., Any]:
@@ -197,7 +198,8 @@ class _Step:
         shares: list[Share] = []
 
         def run(batch: Any, all_rows: list[Any]) -> Any:
-            return self._run(plan, batch, all_rows, shares)
+            with keys.kept():
+                return self._run(plan, batch, all_rows, shares)
 
         traced = tf.function(run, input_signature=signature, autograph=False)
         try:
