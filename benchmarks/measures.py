@@ -1,8 +1,6 @@
 """One function for each measure. It runs us and our peers in turn, and returns named samples."""
 
 import contextlib
-import json
-import os
 import subprocess
 import sys
 import time
@@ -10,12 +8,11 @@ from unittest import mock
 
 import psutil
 
-from benchmarks import contestants, crowd, digits_task, workloads
+from benchmarks import contestants, crowd, digits_task
 from benchmarks.contestants import keras_tuner, optuna, ours
 from tests.support import warm
 from tests.support.waiting import until
-from tfx_flock import Local, Replicas, Search
-from tfx_flock.processes import resources
+from tfx_flock import Search
 
 
 def spans(step):
@@ -152,20 +149,3 @@ def scoring():
         step.tune(parallel=1, search=search, properties=module, records=str(step.root), seed=1, trials=1)
         found[name] = step.ledger().best.seconds
     return found
-
-
-def step_time():
-    step, by_hand, ports = contestants.fresh(), contestants.fresh(), resources.Ports()
-    (inexact := contestants.fresh()).backend = Local(env={"TFX_FLOCK_EXACT": "0"})
-    for each in (step, inexact):
-        each.train("unused", Replicas(workers=2), properties=contestants.MODULE)
-    cluster = {"worker": [f"127.0.0.1:{ports.take()}" for _ in range(2)]}
-    contestants.run_all(_train_by_hand, [(cluster, index, str(by_hand.notes)) for index in range(2)])
-    ports.close()
-    runs = {"ours": step, "inexact": inexact, "by_hand": by_hand}
-    return {name: 1000 * run.noted("step")[0]["seconds"] for name, run in runs.items()}
-
-
-def _train_by_hand(cluster, index, notes):
-    os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-    workloads.train({"notes": notes}, os.path.join(notes, str(index)))

@@ -15,7 +15,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, measures, preemption, real_search
+from benchmarks import buckets, measures, preemption, real_search, step_time
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -227,7 +227,9 @@ def main():
     subprocess.Popen = warm.Popen
     for name in arguments.names or ROWS:
         measure = next(
-            getattr(module, name) for module in (measures, preemption, buckets, real_search) if hasattr(module, name)
+            getattr(module, name)
+            for module in (measures, preemption, buckets, real_search, step_time)
+            if hasattr(module, name)
         )
         samples = measure() if name == "real_search" else [measure() for _ in range(arguments.repeats)]
         print(name, samples, flush=True)

@@ -114,22 +114,5 @@ def tuner_fn(fn_args):
     return types.SimpleNamespace(tuner=tuner, fit_kwargs=fit_kwargs)
 
 
-def train(config, model_dir):
-    import tf_keras
-
-    with tf.distribute.MultiWorkerMirroredStrategy().scope():
-        hidden = [tf_keras.layers.Dense(256, "relu") for _ in range(2)]
-        model = tf_keras.Sequential([tf_keras.Input((256,)), *hidden, tf_keras.layers.Dense(1)])
-        model.compile("sgd", "mse")
-    rows, ends = np.random.RandomState(0).rand(512, 256).astype("float32"), []
-    clock = tf_keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    data = tf.data.Dataset.from_tensors((rows, rows[:, :1])).repeat()
-    model.fit(data, steps_per_epoch=200, epochs=6, callbacks=[clock], verbose=0)
-    dump(config, "step", seconds=float(min(np.diff(ends))) / 200)  # Noise only ever adds time.
-    model.save_weights(os.path.join(model_dir, "weights"))
-
-
 def run_fn(fn_args):
-    if "seconds" in fn_args.custom_config:
-        Meter(fn_args.custom_config).trial(0)
-    train(fn_args.custom_config, fn_args.serving_model_dir)
+    Meter(fn_args.custom_config).trial(0)
