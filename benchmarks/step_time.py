@@ -15,7 +15,7 @@ import tf_keras
 from benchmarks import contestants, workloads
 from tests.support.waiting import until
 from tfx_flock import Local, Replicas
-from tfx_flock.processes.resources import Ports
+from tfx_flock.processes import resources
 
 JOBS = ("ours", "inexact", "by_hand")
 EPOCHS, STEPS, STEPS_IN_A_TURN = 6, 200, 20
@@ -72,7 +72,7 @@ def _train_by_hand(cluster, index, config):
 
 
 def step_time():
-    steps, ports = {job: contestants.fresh() for job in JOBS}, Ports()
+    steps, ports = {job: contestants.fresh() for job in JOBS}, resources.Ports()
     steps["inexact"].backend = Local(env={"TFX_FLOCK_EXACT": "0"})
     (counter := steps["ours"].notes / "turns").touch()
     work = {"properties": {"module_file": __file__}, "counter": str(counter)}
@@ -81,7 +81,8 @@ def step_time():
     ]
     cluster = {"worker": [f"127.0.0.1:{ports.take()}" for _ in range(2)]}
     config = {"notes": str(steps["by_hand"].notes), "counter": str(counter), "job": "by_hand"}
-    contestants.run_all(_train_by_hand, [(cluster, index, config) for index in range(2)])
+    threads = resources.divide(2, len(os.sched_getaffinity(0)), [], os.environ)[0]  # As our workers get.
+    contestants.run_all(_train_by_hand, [(cluster, index, config) for index in range(2)], threads)
     for each in running:
         each.result(contestants.DEADLINE)
     ports.close()

@@ -72,6 +72,34 @@ def decorated_step_that_sums_its_own_gradients(K, strategy):
     return fitted(K, strategy, Decorated)
 
 
+def going_on_after_a_failed_step(K, strategy):
+    """The failure races with the gradients' message, so it is repeated."""
+
+    class Checked(K.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(*data, self(data[0]))
+            gradients = tape.gradient(loss, self.trainable_variables)
+            tf.debugging.check_numerics(loss, "loss")
+            self.optimizer.apply_gradients(zip(gradients, self.trainable_variables, strict=True))
+            return {"own": loss}
+
+    with strategy.scope():
+        model = Checked([K.Input((3,)), dense(K, 3), dense(K, 1)])
+        model.compile("sgd", "mse")
+    good, overflowing = (rows((x, Y)).batch(BATCH) for x in (X, X * np.float32(1e30)))
+    losses, failures = [], 0
+    for _ in range(25):
+        losses += model.fit(good, verbose=0).history["own"]
+        weights = model.get_weights()
+        try:
+            model.fit(overflowing, verbose=0)
+        except tf.errors.InvalidArgumentError:
+            failures += 1
+            model.set_weights(weights)
+    return {"own": losses, "failures": [failures]}
+
+
 def gradient_penalty(K, strategy):
     def find_loss(model, x, y, predicted):
         with tf.GradientTape() as tape:

@@ -15,6 +15,7 @@ AWKWARD = [
     "noise_that_does_not_matter",
     "penalty_that_starts_at_zero",
     "decorated_step_that_sums_its_own_gradients",
+    "going_on_after_a_failed_step",
     "gradient_penalty",
     "numpy_in_an_eager_metric",
     "masked_sequences",

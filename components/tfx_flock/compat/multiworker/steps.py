@@ -156,6 +156,7 @@ class _Step:
         self._step = getattr(step, "python_function", step)
         self._autograph = autograph or self._step is not step
         self._by_spec: list[tuple[Any, Callable[..., Any]]] = []
+        self._keys = keys.Keys()
         if model.jit_compile:
             _log.warning("jit_compile has no effect here, as XLA cannot compile a step that spans workers.")
 
@@ -172,7 +173,9 @@ class _Step:
                 if logs is None:
                     raise StopIteration from None
                 break
-            logs = self._prepared((iterator.element_spec, [batches.COUNT] * len(all_rows)), sample)(batch, all_rows)
+            function = self._prepared((iterator.element_spec, [batches.COUNT] * len(all_rows)), sample)
+            with self._keys.in_use():
+                logs = function(batch, all_rows)
         return logs
 
     def _prepared(self, signature: tuple[Any, Any], sample: Any) -> Callable[..., Any]:
@@ -198,7 +201,7 @@ class _Step:
         shares: list[Share] = []
 
         def run(batch: Any, all_rows: list[Any]) -> Any:
-            with keys.kept():
+            with self._keys.kept():
                 return self._run(plan, batch, all_rows, shares)
 
         traced = tf.function(run, input_signature=signature, autograph=False)
