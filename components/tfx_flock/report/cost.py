@@ -66,7 +66,7 @@ def _seconds_in_trials(ledger: Ledger, run: Run, now: float) -> float:
     """For each worker."""
     if ledger.opened.run != run.name:
         return 0.0
-    attempts = (attempt for trial in (*ledger.trials.values(), *ledger.repeats.values()) for attempt in trial.attempts)
+    attempts = (attempt for trial in ledger.trials_and_repeats() for attempt in trial.attempts)
     spans = ((attempt.ended or now) - attempt.started for attempt in attempts if attempt.started >= ledger.run_started)
     return sum(spans) / ledger.opened.workers
 

@@ -42,7 +42,7 @@ def row(trial: Trial) -> dict[str, Cell]:
         "worker": slot_of(last.worker) if last else None,
         "started": trial.attempts[0].started if trial.attempts else None,
         "ended": last.ended if last and trial.is_settled else None,
-        "seconds": sum(attempt.ended - attempt.started for attempt in trial.attempts if attempt.ended),
+        "seconds": trial.seconds,
         "error": last_error(trial),
     }
 

@@ -12,7 +12,7 @@ from tfx_flock import jsonable
 from tfx_flock.errors import ConfigError
 from tfx_flock.schedulers import space
 from tfx_flock.search.ledger import Ledger
-from tfx_flock.search.space import Values
+from tfx_flock.search.space import Values, without_bookkeeping
 from tfx_flock.settings.base import suggest
 from tfx_flock.settings.work import Search
 
@@ -41,7 +41,7 @@ class FirstPoints:
 
     def on_proposed(self, oracle: keras_tuner.Oracle, values: Values, is_given: bool) -> bool:
         """Returns whether the values are one of the points."""
-        hps, own = oracle.hyperparameters.space, {k: v for k, v in values.items() if not k.startswith("tuner/")}
+        hps, own = oracle.hyperparameters.space, without_bookkeeping(values)
         if self._pending:
             self._tried.append(own)
         return is_given and _filled(hps, own) in (_filled(hps, point) for point in self._points)

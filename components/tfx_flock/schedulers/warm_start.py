@@ -9,7 +9,7 @@ import keras_tuner
 
 from tfx_flock import jsonable
 from tfx_flock.schedulers import space
-from tfx_flock.search.space import Values
+from tfx_flock.search.space import Values, without_bookkeeping
 
 _RESULT_COLUMNS = {"trial_id", "score"}
 """In a point beside its values, unless hyperparameters of these names replaced them."""
@@ -56,5 +56,4 @@ class WarmStart:
 
 
 def _key(values: Values) -> str:
-    own = {name: value for name, value in jsonable.plain(values).items() if not name.startswith("tuner/")}
-    return json.dumps(own, sort_keys=True)
+    return json.dumps(without_bookkeeping(jsonable.plain(values)), sort_keys=True)

@@ -174,9 +174,12 @@ class Ledger:
         unfinished = (*self.waiting.values(), *self.leases.values(), *self.unsettled.values())
         return all(other.number > trial.number for other in unfinished)
 
+    def trials_and_repeats(self) -> list[Trial]:
+        return [*self.trials.values(), *self.repeats.values()]
+
     def worker_hours(self) -> float:
         """Time spent inside trials, over all workers."""
-        attempts = (attempt for trial in (*self.trials.values(), *self.repeats.values()) for attempt in trial.attempts)
+        attempts = (attempt for trial in self.trials_and_repeats() for attempt in trial.attempts)
         seconds = sum((attempt.ended or self.last_time) - attempt.started for attempt in attempts)
         return float(seconds * self.opened.workers_per_trial / 3600)
 

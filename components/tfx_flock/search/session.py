@@ -90,7 +90,7 @@ class Session:
         self.coordinator = Coordinator(history.events, opened, rules, scheduler, clock or steady_clock())
         self.agenda = Agenda(self.coordinator, scheduler)
         ledger = self.coordinator.ledger
-        self._kept = {t.id: t.checkpoint for t in (*ledger.trials.values(), *ledger.repeats.values()) if t.checkpoint}
+        self._kept = {t.id: t.checkpoint for t in ledger.trials_and_repeats() if t.checkpoint}
         self._weights, self._journal, self._length = dict(ledger.weights), state.journal, len(history.events)
 
     def history(self) -> list[Event]:

@@ -53,3 +53,8 @@ class Declaration:
 
 Space = list[Declaration]
 """In the order of their declaration."""
+
+
+def without_bookkeeping(values: Values) -> Values:
+    """Hyperband keeps its own books among a trial's values."""
+    return {name: value for name, value in values.items() if not name.startswith("tuner/")}

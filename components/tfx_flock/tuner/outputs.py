@@ -13,7 +13,7 @@ from tfx_flock.runtime.program import Context
 from tfx_flock.search import confirming
 from tfx_flock.search.events import Event, TrialStatus
 from tfx_flock.search.ledger import Ledger
-from tfx_flock.search.space import Values
+from tfx_flock.search.space import Values, without_bookkeeping
 from tfx_flock.storage import notes
 from tfx_flock.storage.invocation import SearchPlan
 from tfx_flock.storage.location import Location
@@ -85,4 +85,4 @@ def read_pruned_points(results: Location) -> list[Values]:
 
 
 def _points(rows: list[JsonObject]) -> list[Values]:
-    return [{k: v for k, v in row.items() if not k.startswith("tuner/")} for row in rows[:MAX_WARM_POINTS]]
+    return [without_bookkeeping(row) for row in rows[:MAX_WARM_POINTS]]

@@ -64,7 +64,6 @@ class Workbench:
     files: TrialFiles
     objective: keras_tuner.Objective
     keeps_files: bool
-    save_every: float
     code: str
     context: Context[SearchPlan]
     uploads: Uploads
@@ -91,7 +90,7 @@ class RunningTrial:
         self.reporter = Reporter(
             self._lease, bench.group, bench.objective, rungs, bench.hindsight, self._declare, bench.context.run.say
         )
-        self._pace = Pace(bench.save_every, 0.0, time.monotonic)
+        self._pace = Pace(bench.search.checkpoint_interval, 0.0, time.monotonic)
         lease = messages.Lease(*self._lease)
         self._shelf = TrialShelf(bench.context, bench.uploads, lease, self.directory, bench.group.tell)
         self._keeper: Keeper | None = None
@@ -255,7 +254,7 @@ class RunningTrial:
 
     def _wants_checkpoint(self, epoch: Epoch) -> bool:
         """A later fit's checkpoint is of little use without this one's last."""
-        return not self._bench.save_every or (epoch.is_last and self._pace.is_affordable)
+        return not self._bench.search.checkpoint_interval or (epoch.is_last and self._pace.is_affordable)
 
     def _recall(self, epochs: first_format.Epochs, fit: fits.Fit) -> None:
         """So that a worse epoch cannot replace the best weights that a version 1 checkpoint has."""

@@ -70,7 +70,6 @@ class TrialLoop:
             TrialFiles(tuner.get_trial_dir, context.run.state.trial_files, context.scratch),
             tuner.oracle.objective,
             user.needs_files,
-            search.checkpoint_interval,
             user.code,
             context,
             Uploads(context.is_beside_state, search.checkpoint_interval),
