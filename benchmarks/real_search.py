@@ -1,4 +1,4 @@
-"""Worker-seconds to a good model on `digits_task`. docs/search-quality.md has the method."""
+"""Worker-seconds to a good model on `digits_task`. docs/performance.md has the method."""
 
 import contextlib
 import math

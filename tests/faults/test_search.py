@@ -4,6 +4,7 @@ import collections
 import os
 import shutil
 import signal
+import time
 
 import pytest
 from tfx.dsl.io import filesystem_registry
@@ -13,6 +14,7 @@ from tests.support.slow_store import SlowStore
 from tests.support.steps import write_examples
 from tests.support.waiting import is_alive, until
 from tfx_flock import JobError, Search, Vertex, replica
+from tfx_flock.runtime import crashes
 from tfx_flock.search.events import TrialStatus
 
 
@@ -45,6 +47,23 @@ def test_workers_deliver_what_they_hold_to_a_restarted_coordinator(step, directo
     assert [row["x"] for row in search.result()] == list(range(6))
     assert starts(step) == dict.fromkeys(range(6), 1)
     assert len(coordinators(step)) == 2
+
+
+def test_workers_that_die_while_the_coordinator_is_away_are_no_fault_of_tuner_fn(step):
+    def workers():
+        return [built["pid"] for built in step.noted("built") if not built["is_chief"]]
+
+    search = step.in_background(step.tune, parallel=1, faults={"2": "wait once"})
+    until(lambda: (step.notes / "fault-2").exists())
+    os.kill(coordinators(step)[0], signal.SIGSTOP)
+    for deaths in range(1, crashes.MAX_IN_A_ROW + 2):
+        until(lambda deaths=deaths: len(workers()) == deaths)
+        time.sleep(1)  # For tuner_fn to return.
+        os.kill(workers()[-1], signal.SIGKILL)
+    until(lambda: search.done() or len(workers()) > deaths)
+    if not search.done():
+        os.kill(coordinators(step)[0], signal.SIGCONT)
+    assert [row["x"] for row in search.result()] == list(range(6))
 
 
 def test_a_killed_replica_carries_on_and_only_trials_in_flight_run_again(step):

@@ -55,10 +55,10 @@ def work(context: Context[SearchPlan], program: programs.RunTrials) -> Ending:
             user.tuner.distribution_strategy = strategy
             if hypermodel := user.tuner.hypermodel:  # A subclass's `run_trial` often builds the model itself.
                 hypermodel.build = functools.partial(_in_scope, strategy, hypermodel.build)
+        context.reach(Stage.READY)  # Before any call, as the coordinator may be away for long.
         # The coordinator should know why the last worker here died before it hears of a replacement.
         if program.dead:
             client.call(messages.Heartbeat([], program.dead, program.stalled))
-        context.reach(Stage.READY)
         if search.trial_timeout and not context.run.place.is_nearby:
             threading.Thread(target=_tell_of_waits, args=(client, program.worker), daemon=True).start()
         group = Group(client, strategy, program.is_leader)
