@@ -1,5 +1,6 @@
 """The backend against an unreliable service, and the emulator against the service's documented rules."""
 
+import contextlib
 import dataclasses
 
 import pytest
@@ -10,7 +11,9 @@ from tests.support.waiting import ending_of, until
 from tfx_flock import JobError, Vertex
 from tfx_flock.backends.job import Job, JobState
 from tfx_flock.backends.vertex import backend as vertex
+from tfx_flock.processes.resources import Ports
 from tfx_flock.testing import VertexEmulator
+from tfx_flock.testing.host_names import HostNames
 
 SETTINGS = Vertex(project="demo", region="us-central1", image="image")
 PARENT = "projects/demo/locations/us-central1"
@@ -137,3 +140,10 @@ def test_a_replicas_name_leads_to_its_listed_port_alone(emulator):
         "line = socket.create_connection((host, server.getsockname()[1])); time.sleep(60)"
     )
     assert "Vertex exposes no such port" in finish(create(f'python -c "{program}"', "sleep 60")).reason
+
+
+def test_no_job_takes_the_name_of_another_jobs_port():
+    """The other job's connections, which linger for a minute, would pass for its own strays."""
+    with contextlib.closing(Ports()) as ports:
+        addresses = {HostNames(ports, has_peers=True).add() for _ in range(400)}
+    assert len({address.split(":")[0] for address in addresses}) == len(addresses)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import time
 
 import psutil
@@ -19,16 +18,17 @@ class HostNames:
     def __init__(self, ports: Ports, has_peers: bool) -> None:
         self._is_checked = has_peers and psutil.LINUX
         self._ports, self._next_look = ports, 0.0
-        self._first = random.SystemRandom().randrange(2**16, 2**23, 2**12) + 1
         self._exposed: dict[str, int] = {}
 
     def add(self) -> str:
         """A new replica's `host:port`."""
+        port = self._ports.take()
         if not self._is_checked:
-            return f"127.0.0.1:{self._ports.take()}"
-        host = ".".join(map(str, (127, *(self._first + len(self._exposed)).to_bytes(3, "big"))))
-        self._exposed[host] = self._ports.take()
-        return f"{host}:{self._exposed[host]}"
+            return f"127.0.0.1:{port}"
+        # All jobs' connections are seen, so a name must stand for the same port in each of them.
+        host = f"127.{port // 256}.{port % 256}.2"
+        self._exposed[host] = port
+        return f"{host}:{port}"
 
     def stray_connection(self) -> str | None:
         """One that would have hung on the service."""
