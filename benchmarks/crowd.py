@@ -72,7 +72,8 @@ async def _client(worker, config, address):
             spans.append((began, time.time()))
             reports = [{"step": 0, "metrics": {"loss": workloads.objective(**reply["values"])}}]
             lease = {"worker": worker, "trial": reply["trial"], "attempt": reply["attempt"]}
-            reply = (await call("finish", **lease, outcome="completed", reports=reports, known_space=3))["next"]
+            await call("finish", **lease, outcome="completed", reports=reports)
+            reply = {"answer": "wait"}
         beating.cancel()
         await call("leave", worker=worker)
     return spans

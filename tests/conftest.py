@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    if "tensorflow" in sys.modules:
+        from tests.support import autograph_cache
+
+        autograph_cache.install()
+    # Keras collects garbage for each model, and each collection would walk all that the imports made.
+    gc.freeze()
 
 
 @pytest.fixture

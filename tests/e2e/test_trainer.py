@@ -16,9 +16,6 @@ def reference(keras):
     sys.path.append(str(MODULES))
     import linear
 
-    from tfx_flock.compat import autograph
-
-    autograph.skip_libraries()
     return pytest.approx(linear.reference(keras), abs=1e-5)
 
 

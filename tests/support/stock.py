@@ -62,11 +62,10 @@ def _serve():
 
     tf.keras.Model  # noqa: B018 (a pipeline settles `tf.keras` before Transform sets the variable)
     import tfx.v1  # noqa: F401
-    from tensorflow.python.autograph.core import config
 
-    # Converting tf_keras's own source would take most of the time, and no layer used here needs it.
-    config.CONVERSION_RULES = (config.DoNotConvert("tf_keras"), *config.CONVERSION_RULES)
+    from tests.support import autograph_cache
 
+    autograph_cache.install()
     for line in sys.stdin:
         if not (child := os.fork()):
             code = 1

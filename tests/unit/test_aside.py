@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 import tf_keras
 
-from tfx_flock.compat import aside, one_trace
+from tfx_flock.compat import aside
 
 X = np.random.RandomState(0).randn(64, 2).astype("float32")
 Y = np.sort(X.sum(axis=1))
@@ -72,24 +72,3 @@ def test_a_generator_is_never_read():
         with pytest.raises(aside.NoRows, match="might change it"):
             aside.Scorer(None, {"validation_data": data}).score(1)
     assert next(batches)[0] is X
-
-
-def test_a_step_is_traced_once_to_the_same_result():
-    def train_traced(prepares):
-        keras.utils.set_random_seed(1)
-        model = keras.Sequential([keras.Input((2,)), keras.layers.Dropout(0.3), keras.layers.Dense(3, "softmax")])
-        traces = []
-
-        def loss(labels, predicted):
-            traces.append(tf.compat.v1.get_default_graph().name)
-            return keras.losses.sparse_categorical_crossentropy(labels, predicted)
-
-        model.compile("adam", loss, metrics=["accuracy"])
-        rows = tf.data.Dataset.from_tensor_slices((X, np.arange(64) % 3)).batch(8)
-        if prepares:
-            one_trace.make_variables_first(model, iter(rows))
-        history = model.fit(rows, epochs=2, verbose=0).history
-        return traces.count("one_step_on_data"), history, [array.tolist() for array in model.get_weights()]
-
-    assert train_traced(prepares=True) == (1, *(stock := train_traced(prepares=False))[1:])
-    assert stock[0] == 2

@@ -118,7 +118,6 @@ class SearchMachine(RuleBasedStateMachine):
         def on_receipt(receipt):
             if receipt.accepted and request.outcome == "completed":
                 self.acknowledged.add((request.trial, request.reports[0].metrics["loss"]))
-            self.take(request.worker, receipt.next)
 
         self.calls.append(process.call(request, on_receipt))
 
@@ -132,11 +131,11 @@ class SearchMachine(RuleBasedStateMachine):
             self.process.work(*["scheduler", "journal"] * 2 * is_served)
 
     @precondition(lambda self: self.held)
-    @rule(data=st.data(), outcome=st.sampled_from(["completed", "completed", "error"]), at_once=MOSTLY, asks=MOSTLY)
-    def finish(self, data, outcome, at_once, asks):
+    @rule(data=st.data(), outcome=st.sampled_from(["completed", "completed", "error"]), at_once=MOSTLY)
+    def finish(self, data, outcome, at_once):
         lease = self.held.pop(data.draw(st.sampled_from(sorted(self.held))))
         # A worker runs an attempt once, and repeats that result until it is acknowledged.
-        result = report(*lease, next(self.serial), outcome, known_space=0 if asks else None)
+        result = report(*lease, next(self.serial), outcome)
         result = self.results.setdefault(lease, result)
         if at_once:
             self.deliver(self.process, result)

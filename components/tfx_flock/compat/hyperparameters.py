@@ -36,8 +36,9 @@ def watching_declarations(listener: Callable[[Any], None]) -> contextlib.Abstrac
     """Shows each `hp.Int(...)` and the like as written. Stock code drops it once the name is known."""
 
     def retrieve(original: Any, container: Any, hp: Any) -> Any:
+        value = original(container, hp)
         listener(hp)
-        return original(container, hp)
+        return value
 
     return wrapping(keras_tuner.HyperParameters, "_retrieve", retrieve)
 

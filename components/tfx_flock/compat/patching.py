@@ -15,6 +15,7 @@ def wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> Ca
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
+    vars(wrapper)["autograph_info__"] = None  # AutoGraph then calls it as it is.
     return wrapper
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 import itertools
 import math
@@ -50,12 +51,11 @@ def accepting_both_kerases() -> Iterator[None]:
         yield
 
 
-def watching_best_epochs(tell: Callable[[Any, float], None], saves: bool) -> contextlib.AbstractContextManager[None]:
+def watching_best_epochs(tell: Callable[[Any, float], None]) -> contextlib.AbstractContextManager[None]:
     """`tell` gets the model and its value, which is infinite if no epoch's logs have had the objective."""
 
     def save(original: Any, saver: Any) -> None:
-        if saves:
-            original(saver)
+        original(saver)
         tell(saver.model, float(saver.best_value))
 
     return wrapping(SaveBestEpoch, "_save_model", save)
@@ -79,9 +79,9 @@ def _for_tf_keras(callback: Any) -> Any:
 
 
 def _try_build(tuner: Any, hp: Any) -> Any:
-    # Keras 3 collects garbage here, so the stock second collection is left out.
     keras.backend.clear_session()
     tf_keras.backend.clear_session()
+    gc.collect()
     model = _build(tuner, hp)
     if not isinstance(model, keras.Model | tf_keras.Model):
         raise keras_tuner.errors.FatalTypeError(

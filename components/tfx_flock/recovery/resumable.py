@@ -58,8 +58,6 @@ class Listener:
     """After the callbacks' `on_train_end`, which may have changed the weights."""
     on_first_epoch_step: Callable[[Stride], bool] = lambda _: False
     """True raises Halted."""
-    before_first_step: Callable[[object], None] = lambda _: None
-    """Gets the iterator."""
 
 
 class ResumableFit:
@@ -118,7 +116,6 @@ class ResumableFit:
         self._changes.callback(callbacks.callbacks.remove, last)
         self._model.make_test_function()
         self._training = self._count("train_function", self._fit.arguments.get("x"))
-        self._training.prepare = self._listener.before_first_step
         self._validation = self._count("test_function", self._fit.arguments.get("validation_data"))
         if self._saved and self._checkpoint:
             self._training.replayed_logs = values.decode(self._saved.last_logs, self._checkpoint.get)

@@ -32,8 +32,6 @@ class CountedStep:
         """Of the last call. A step that logs no metric ends its epoch with them."""
         self.is_expected = False
         """Whether the next call is `fit`'s own, and not a callback's."""
-        self.prepare: Callable[[object], None] = lambda _: None
-        """Gets the first call's iterator."""
         self.first_logs: object = None
         self.logs: object = None
         self._iterator: object = None
@@ -53,7 +51,6 @@ class CountedStep:
         self._owed *= not is_new
         try:
             if self.tally.calls == 1:
-                self.prepare(iterator)
                 with tracing.watching(self.step, self._is_resuming):
                     self.first_logs = self.logs = self.step(iterator)
             elif self.replayed:

@@ -34,7 +34,7 @@ def preload() -> None:
     try:
         importlib.import_module("tensorflow").keras.Model  # noqa: B018 (settles the lazy `tf.keras`)
         importlib.import_module("tfx.v1")
-        importlib.import_module("tfx_flock.compat.autograph").skip_libraries()
+        importlib.import_module("tf_keras")
     finally:
         gc.freeze()
         gc.enable()

@@ -127,7 +127,11 @@ class OracleScheduler:
         assert trial.result is not None
         problem = None
         try:
-            self._extend(trial.id, trial.result.declarations).values = dict(trial.values)
+            hps = self._extend(trial.id, trial.result.declarations)
+            hps.values = dict(trial.values)
+            if trial.result.values is None:
+                # It ran with the default of each that it was not given. keras-tuner would record a random value.
+                hps.values |= space.walk(hps.space, lambda _, hp: trial.values.get(hp.name, hp.default))
         except _Unreadable as error:
             problem = f"It declared a hyperparameter that the coordinator cannot read: {error}"
         settled = scoring.settle(self._oracle, self._objective, trial.result, problem)

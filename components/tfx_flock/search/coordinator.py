@@ -81,6 +81,7 @@ class Coordinator:
         """A limit that user code has set during the search, below the scheduler's own."""
         self.reached_limit: FailureLimit | None = None
         self._scheduler, self._clock = scheduler, clock
+        self._declared_so_far: dict[str, Space] = {}
         self._holds: dict[str, _Hold] = {}
         self._inherited = InheritedSpace(history, opened)
         self._last_work = self._last_tick = self._up_since = clock()
@@ -110,6 +111,7 @@ class Coordinator:
         if isinstance(event, events.Declared | events.Settled):
             self._space_revealed = True
         if isinstance(event, events.Settled):
+            self._declared_so_far.pop(event.trial, None)
             if self.rules.search.keep_best and not self.rules.has_own_ranking and event.trial in self.ledger.weights:
                 for trial in podium.displaced(self.ledger, self.rules.search):
                     self.record(events.Displaced(trial=trial))
@@ -138,7 +140,13 @@ class Coordinator:
 
     def declare(self, request: messages.Declare) -> None:
         if (trial := self._held(request)) and self._accepts(request.declarations):
-            self.declarations.append((trial.id, request.declarations))
+            self._declared_so_far[trial.id] = request.declarations
+            if request.is_complete:
+                self.declarations.append((trial.id, request.declarations))
+
+    def lower_limit(self, max_trials: int | None) -> None:
+        if max_trials is not None:
+            self.max_trials = min(self.max_trials, max_trials)
 
     def progress(self, request: messages.Progress) -> Decision:
         trial = self._held(request)
@@ -183,7 +191,7 @@ class Coordinator:
                 outcome=request.outcome,
                 retry=request.outcome is Outcome.ERROR and trial.count(Outcome.ERROR) < self.rules.max_retries,
                 values=request.values,
-                declarations=request.declarations,
+                declarations=request.declarations or self._declared_so_far.get(trial.id, []),
                 reports=request.reports,
                 message=request.message,
                 checkpoint=request.checkpoint,
@@ -305,7 +313,13 @@ class Coordinator:
         counts_all = outcome is Outcome.ERROR or trial.count(outcome) >= _LIMITS_WITH_PROGRESS * limit
         retry = (trial.count if counts_all else trial.count_since_save)(outcome) + 1 < limit
         message = f"Attempt {attempt} ended because {cause}{'' if outcome is Outcome.ERROR else '.'}"
-        self.record(events.Finished(trial=trial.id, attempt=attempt, outcome=outcome, retry=retry, message=message))
+        # Without these, a grid would never vary what only this trial has declared.
+        declared = self._declared_so_far.get(trial.id, [])
+        self.record(
+            events.Finished(
+                trial=trial.id, attempt=attempt, outcome=outcome, retry=retry, declarations=declared, message=message
+            )
+        )
 
     def _check_results(self, may_have_failed: bool) -> None:
         ledger, target = self.ledger, self.rules.search.target_score

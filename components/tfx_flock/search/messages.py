@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field
 
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.search.events import Outcome, Report, TrialStatus
+from tfx_flock.search.scheduler import Decision
 from tfx_flock.search.space import Space, Values
 
 SERVICE = "tfx_flock.Chief"
@@ -57,7 +58,7 @@ class NoTrial:
 
 @dataclass(frozen=True)
 class Verdict:
-    prune: bool
+    decision: Decision
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,6 @@ class Placing:
 @dataclass(frozen=True)
 class Receipt:
     accepted: bool
-    next: Assignment | NoTrial | None = None
-    is_provisional: bool = False
-    """Nothing is acknowledged yet. The worker may begin `next`, and must have both confirmed before it reports."""
 
 
 @dataclass(frozen=True)
@@ -127,13 +125,23 @@ class Ask(Request[Assignment | NoTrial]):
     worker: WorkerId
     known_space: Count
     max_trials: Count | None = None
-    """If the user's tuner has lowered it."""
+    """If the user's tuner has lowered it. It is repeated here for a coordinator that has been restarted."""
+
+
+@dataclass(frozen=True)
+class LowerLimit(Request[Nothing]):
+    """The news that the user's tuner has lowered `max_trials`."""
+
+    METHOD = "limit"
+    max_trials: Count
 
 
 @dataclass(frozen=True)
 class Declare(Lease, Request[Nothing]):
     METHOD = "declare"
     declarations: Space
+    is_complete: bool = True
+    """If not, they are kept only in case the attempt ends without a report."""
 
 
 @dataclass(frozen=True)
@@ -178,10 +186,6 @@ class Finish(Lease, Request[Receipt]):
     message: Annotated[str, Field(max_length=MAX_MESSAGE_CHARACTERS)] | None = None
     checkpoint: CheckpointName | None = None
     weights: CheckpointName | None = None
-    known_space: Count | None = None
-    """Asks for the next trial too, if one is ready at once. That saves a call and a write."""
-    hurries: bool = False
-    """Accepts a provisional receipt, so that a slow store keeps no worker idle."""
 
 
 @dataclass(frozen=True)
@@ -218,5 +222,5 @@ class Conclude(Request[Nothing]):
     """The config of the best hyperparameters, if the user's tuner chooses them itself."""
 
 
-Call = Ask | Declare | Progress | Rank | Save | Finish | Heartbeat | Look | Leave | Conclude
+Call = Ask | LowerLimit | Declare | Progress | Rank | Save | Finish | Heartbeat | Look | Leave | Conclude
 REQUESTS: tuple[type[Call], ...] = get_args(Call)

@@ -12,9 +12,11 @@ from tfx_flock.search.ledger import Trial
 from tfx_flock.search.space import Space
 
 
-class Decision(enum.Enum):
-    CONTINUE = enum.auto()
-    STOP = enum.auto()
+class Decision(str, enum.Enum):
+    """A pruner's answer to a trial's progress."""
+
+    CONTINUE = "continue"
+    STOP = "stop"
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from tfx_flock.search.coordinator import HOLD_SECONDS
 from tfx_flock.search.events import EndReason
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.messages import Assignment, Nothing, NoTrial
-from tfx_flock.search.scheduler import Decision
 from tfx_flock.search.session import Session
 
 Publish = Callable[[JsonObject | None], None]
@@ -30,7 +29,7 @@ Publish = Callable[[JsonObject | None], None]
 _TICK_SECONDS = 0.2
 _FAREWELL_SECONDS = 10.0
 _MISSED_HEARTBEATS = 3
-_AT_ONCE_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _PROBES_PER_TIMEOUT = 10
 
 
@@ -87,18 +86,20 @@ class Service:
         coordinator = self._coordinator
         match request:
             case messages.Ask():
-                if request.max_trials is not None:
-                    coordinator.max_trials = min(coordinator.max_trials, request.max_trials)
-                reply = await self._next_trial(request, messages.LONG_POLL_SECONDS)
+                coordinator.lower_limit(request.max_trials)
+                reply = await self._next_trial(request)
                 if isinstance(reply, Assignment):
                     await self._durable()
                 return reply
             case messages.Progress():
-                return messages.Verdict(coordinator.progress(request) is Decision.STOP)
+                return messages.Verdict(coordinator.progress(request))
             case messages.Rank():
                 return messages.Placing(coordinator.can_place(request))
             case messages.Finish():
-                return await self._finish(request)
+                accepted = coordinator.finish(request)
+                self._changed()
+                await self._durable()
+                return messages.Receipt(accepted)
             case messages.Heartbeat():
                 revoked = coordinator.heartbeat(request.alive, request.dead, request.stalled)
                 coordinator.hold(request.held_up)
@@ -107,6 +108,8 @@ class Service:
                 return messages.Orders(revoked, coordinator.heartbeat_interval)
             case messages.Look():
                 return await self._look(request)
+            case messages.LowerLimit():
+                coordinator.lower_limit(request.max_trials)
             case messages.Declare():
                 coordinator.declare(request)
                 self._changed()
@@ -153,7 +156,7 @@ class Service:
                 heard = now()
             elif now() - heard > patience:
                 raise JobError(f"The trials are done, but {slot} is not there to run the tuner's `on_search_end`.")
-            await asyncio.sleep(_AT_ONCE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
         return self._conclusion.best
 
     async def _see_workers_out(self) -> None:
@@ -226,14 +229,14 @@ class Service:
                     self._coordinator.assign(worker)
                 waiter.set_result(None)
 
-    async def _next_trial(self, request: messages.Ask, patience: float) -> Assignment | NoTrial:
+    async def _next_trial(self, request: messages.Ask) -> Assignment | NoTrial:
         worker = request.worker
         if not self._coordinator.enrol(worker):
             return NoTrial("retire")
         if (trial := self._coordinator.assign(worker)) is None and not self._is_released:
             loop = asyncio.get_running_loop()
             waiter = self._idle[worker] = loop.create_future()
-            timer = loop.call_later(patience, _wake, waiter)
+            timer = loop.call_later(messages.LONG_POLL_SECONDS, _wake, waiter)
             self._scheduler_wanted.set()
             try:
                 await waiter
@@ -256,17 +259,6 @@ class Service:
             checkpoint=trial.checkpoint,
             declare=self._coordinator.awaits_space,
         )
-
-    async def _finish(self, request: messages.Finish) -> messages.Receipt:
-        accepted, following = self._coordinator.finish(request), None
-        self._changed()
-        if request.known_space is not None:
-            following = await self._next_trial(messages.Ask(request.worker, request.known_space), _AT_ONCE_SECONDS)
-        if request.hurries and isinstance(following, Assignment) and not following.declare:
-            self._write_wanted.set()
-            return messages.Receipt(accepted, following, is_provisional=True)
-        await self._durable()
-        return messages.Receipt(accepted, following)
 
     async def _look(self, request: messages.Look) -> messages.TrialViews:
         # The result that this worker has just delivered should be in the answer.

@@ -37,14 +37,14 @@ class Group:
         with activity.resting():
             return self.agree(request.reply_type(), lambda: self.line.call(request))
 
-    def tell(self, request: messages.Request[messages.Nothing]) -> None:
+    def tell(self, request: messages.Request[messages.Reply]) -> None:
         if self.is_leader:
             self.line.call(request)
 
-    def finish(self, request: messages.Finish) -> messages.Receipt | None:
+    def finish(self, request: messages.Finish) -> None:
         if self.strategy is not None and request.outcome.has_raised:
             # The members may be out of step now, so the one that knows the cause reports it, and all restart.
             if not is_peer_error(request.message or ""):
                 self.line.call(request)
             raise Retire
-        return self.line.call(request) if self.is_leader else None
+        self.tell(request)

@@ -13,7 +13,7 @@ from keras_tuner.engine.trial import Trial as KerasTrial
 
 from tfx_flock.schedulers import scoring, space
 from tfx_flock.search.events import TrialStatus
-from tfx_flock.search.messages import MAX_STEP, Look
+from tfx_flock.search.messages import MAX_STEP, Look, LowerLimit
 
 if TYPE_CHECKING:
     from tfx_flock.tuner.trial_loop import TrialLoop
@@ -132,7 +132,9 @@ class OracleProxy:
                 f"oracle.max_trials={value!r}: during a search it can only be lowered, from {limit}. "
                 "Give the larger number in tuner_fn, or call search() there to run it serially."
             )
-        self._loop.max_trials = int(wanted) if wanted < math.inf else None
+        if wanted < math.inf:
+            self._loop.max_trials = int(wanted)
+            self._loop.bench.group.tell(LowerLimit(int(wanted)))
 
     def _fetch(self, request: Look) -> list[KerasTrial]:
         reply = self._loop.bench.group.line.call(request)

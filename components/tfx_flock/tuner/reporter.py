@@ -18,6 +18,7 @@ from tfx_flock.recovery.fits import Fit
 from tfx_flock.recovery.resumable import Stride
 from tfx_flock.search import messages
 from tfx_flock.search.rungs import Rungs
+from tfx_flock.search.scheduler import Decision
 from tfx_flock.storage.notes import Epoch
 from tfx_flock.tuner.course import Course, Hindsight, Timing
 from tfx_flock.tuner.group import Group
@@ -151,4 +152,7 @@ class Reporter:
         if self._rungs and progress.value is not None:
             self._has_met_rung |= self._rungs.reached_by(progress.at or progress.step) is not None
             self._could_stop |= self._has_met_rung and may_stop
-        return self._group.agree(messages.Verdict, functools.partial(self._group.line.call, progress)).prune
+        return (
+            self._group.agree(messages.Verdict, functools.partial(self._group.line.call, progress)).decision
+            is Decision.STOP
+        )

@@ -12,7 +12,6 @@ import time
 import traceback
 import zipfile
 from collections.abc import Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -22,10 +21,8 @@ from keras_tuner.engine.hyperparameters import HyperParameter
 from keras_tuner.engine.trial import Trial as KerasTrial
 
 from tfx_flock import jsonable
-from tfx_flock.compat import one_trace
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import patched
-from tfx_flock.processes import activity
 from tfx_flock.recovery import first_format, fits
 from tfx_flock.recovery.keeper import Keeper
 from tfx_flock.recovery.pace import Pace
@@ -44,7 +41,7 @@ from tfx_flock.storage.notes import Epoch
 from tfx_flock.tuner import progress
 from tfx_flock.tuner.best_weights import BestWeights
 from tfx_flock.tuner.course import Hindsight
-from tfx_flock.tuner.group import Group, Retire
+from tfx_flock.tuner.group import Group
 from tfx_flock.tuner.known_space import KnownSpace
 from tfx_flock.tuner.reporter import Reporter
 from tfx_flock.tuner.trial_files import TrialFiles
@@ -74,11 +71,7 @@ class Workbench:
 class RunningTrial:
     """Holds its reports until it ends, so that an attempt counts whole or not at all."""
 
-    def __init__(
-        self, assignment: messages.Assignment, bench: Workbench, confirmation: Future[messages.Receipt] | None = None
-    ) -> None:
-        """`confirmation` is the lasting answer, if the assignment came in a provisional one."""
-        self._confirmation = confirmation
+    def __init__(self, assignment: messages.Assignment, bench: Workbench) -> None:
         self._assignment, self._bench, self._objective = assignment, bench, bench.objective
         self._lease = (bench.worker, assignment.trial, assignment.attempt)
         bench.space.learn(assignment.space)
@@ -86,6 +79,7 @@ class RunningTrial:
         self.trial = KerasTrial(space.container(bench.space.hps[: assignment.space_size], assignment.values), self.id)
         self._reports: list[Report] = []
         self._variants: Space = []
+        self._told_size = assignment.space_size
         rungs = Rungs.of(bench.search) if bench.search.pruner and not confirming.round_of(self.id) else None
         self.reporter = Reporter(
             self._lease, bench.group, bench.objective, rungs, bench.hindsight, self._declare, bench.context.run.say
@@ -113,6 +107,9 @@ class RunningTrial:
 
     def on_declaration(self, hp: HyperParameter) -> None:
         self._variants += filter(None, [self._bench.space.new_variant(hp)])
+        if (size := len(self.trial.hyperparameters.space)) > self._told_size:
+            self._told_size = size
+            self._bench.group.tell(messages.Declare(*self._lease, self._declarations(), is_complete=False))
 
     def report(self, metrics: Mapping[str, float], step: int) -> None:
         if missing := set(space.describe_objective(self._objective).parts) - set(metrics):
@@ -146,8 +143,7 @@ class RunningTrial:
         self._shelf.holds_back = False
         self._keeper = self._keeper or Keeper(self._shelf, self._pace, self._bench.code, self._say, group.is_leader)
         on_epoch, on_end = functools.partial(self._on_epoch, fit), functools.partial(self._on_end, fit)
-        prepare = functools.partial(one_trace.make_variables_first, fit.model)
-        listener = Listener(on_epoch, self._wants_checkpoint, on_end, reporter.on_step, prepare)
+        listener = Listener(on_epoch, self._wants_checkpoint, on_end, reporter.on_step)
         with contextlib.suppress(Halted), patched(self, "_is_fitting", True):
             history = ResumableFit(fit, self._keeper, listener).run()
         if reporter.is_pruned:
@@ -157,7 +153,6 @@ class RunningTrial:
 
     def result(self, status: str, trial: KerasTrial) -> messages.Finish:
         """Ends the attempt, which has keras-tuner's `status`, and stores its files if they may be needed."""
-        self._confirm()
         self._must_declare.clear()
         self._bench.uploads.finish()
         outcome, checkpoint, weights = _OUTCOMES.get(status, Outcome.ERROR), None, None
@@ -269,21 +264,8 @@ class RunningTrial:
     def _declarations(self) -> Space:
         return space.to_declarations(self.trial.hyperparameters.space[self._assignment.space_size :]) + self._variants
 
-    def _confirm(self) -> None:
-        """A coordinator that died before its write may be followed by one that gives this id to another point."""
-        if self._confirmation:
-            with activity.resting():
-                given, lasting = self._assignment, self._confirmation.result().next
-            if not isinstance(lasting, messages.Assignment) or dataclasses.replace(lasting, space=given.space) != given:
-                raise Retire
-            self._confirmation = None
-
     def _declare(self) -> None:
-        """Releases the other workers, if they wait to hear which hyperparameters this trial declares.
-
-        It comes before anything that the attempt tells or stores.
-        """
-        self._confirm()
+        """Releases the other workers, if they wait to hear which hyperparameters this trial declares."""
         if self._must_declare.is_set():
             self._must_declare.clear()
             self._bench.group.tell(messages.Declare(*self._lease, self._declarations()))

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
 
 import keras
@@ -78,14 +76,7 @@ class TrialLoop:
         self.running: RunningTrial | None = None
         self.max_trials: int | None = None
         self._is_closer = messages.slot_of(worker) == programs.slot_name(0, search.workers_per_trial)
-        # Only where no user code runs between the end of one trial and the start of the next.
-        self._asks_ahead = group.strategy is None and not user.overrides(
-            "on_trial_end", "pre_create_trial", "save", "search"
-        )
         self._memory = _Memory() if is_replaceable and group.is_leader else None
-        self._next: messages.Assignment | messages.NoTrial = _WAIT
-        self._is_store_near, self._courier = context.run.place.is_nearby, ThreadPoolExecutor(1, "confirm")
-        self._confirmation: Future[messages.Receipt] | None = None
 
     def __deepcopy__(self, _memo: object) -> TrialLoop:
         """keras-tuner copies each callback, and a callback may hold the tuner."""
@@ -108,12 +99,12 @@ class TrialLoop:
         if self._has_grown:
             print("This worker's memory has grown, so a fresh one takes its place.")
             raise Retire
-        reply, self._next = self._next, _WAIT
+        reply: messages.Assignment | messages.NoTrial = _WAIT
         while reply == _WAIT:
             reply = self.bench.group.ask(messages.Ask(self.bench.worker, len(self.bench.space.hps), self.max_trials))
         if isinstance(reply, messages.Assignment):
             self._mark_log(logs.trial_mark(reply.trial, reply.attempt))
-            self.running = RunningTrial(reply, self.bench, self._confirmation)
+            self.running = RunningTrial(reply, self.bench)
             return self.running.trial
         if reply.answer == "retire":
             raise Retire
@@ -128,12 +119,8 @@ class TrialLoop:
         self._mark_log(logs.END_MARK)
         if self._memory:
             self._memory.measure()
-        if self._asks_ahead and not self._has_grown:
-            result = dataclasses.replace(result, known_space=len(self.bench.space.hps))
-        receipt = self.bench.group.finish(result if self._is_store_near else dataclasses.replace(result, hurries=True))
-        is_provisional = receipt and receipt.is_provisional
-        self._confirmation = self._courier.submit(self.bench.group.line.call, result) if is_provisional else None
-        self.running, self._next = None, (receipt and receipt.next) or _WAIT
+        self.bench.group.finish(result)
+        self.running = None
         return result
 
     def _mark_log(self, mark: str) -> None:
@@ -160,12 +147,9 @@ class TrialLoop:
                 hyperparameters.watching_declarations(self._on_declaration),
                 fits.intercepted(lambda fit: self.running.fit(fit) if self.running else fit.run()),
                 progress.reported_to(self._on_progress),
-                # Writing weights that nobody reads can cost more than a short epoch.
-                compat.watching_best_epochs(self._on_best_epoch, saves=self.bench.keeps_files),
+                compat.watching_best_epochs(self._on_best_epoch),
             ):
                 changes.enter_context(change)
-            if not self._user.overrides("save"):  # It would write, after each trial, to a folder that nobody reads.
-                changes.enter_context(patched(tuner, "save", lambda: None))
             yield
 
     def _run_trial(self, run_trial: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T | dict[str, float]:

@@ -11,7 +11,7 @@ import keras_tuner
 from tfx.components.trainer import fn_args_utils
 
 from tfx_flock import jsonable
-from tfx_flock.compat import hyperparameters, shortcuts
+from tfx_flock.compat import hyperparameters
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
@@ -95,7 +95,7 @@ def keras_tuner_mended() -> Iterator[None]:
     """Every change to keras-tuner that holds for a whole search."""
     # These variables would start its own server or client.
     unset = {name: None for name in os.environ if name.startswith("KERASTUNER_")}
-    with environment(unset), hyperparameters.mended(), compat.accepting_both_kerases(), shortcuts.taken():
+    with environment(unset), hyperparameters.mended(), compat.accepting_both_kerases():
         yield
 
 

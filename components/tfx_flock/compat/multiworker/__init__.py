@@ -4,7 +4,6 @@
 |---|---|
 | `joining` | Lets the strategy be made after the first op |
 | `batches`, `wire` | The chief reads each batch, and every replica takes its rows of it |
-| `keys` | Saves a round trip for each message of a step |
 | `nccl` | Uses NCCL where the supervisor has found that it can be |
 | `steps` | Runs `train_step` and `test_step` for both Kerases |
 | `share` | The arithmetic by which replicas' numbers become the whole batch's |
@@ -21,10 +20,8 @@ import functools
 
 @functools.cache
 def install() -> None:
-    from tfx_flock.compat import autograph
     from tfx_flock.compat.multiworker import batches, hooks, metrics, nccl, steps
 
-    autograph.skip_libraries()
     batches.install()
     hooks.install()
     metrics.install()

@@ -118,20 +118,18 @@ class SharedIterator(_Shared, tf.distribute.DistributedIterator, tf.__internal__
         except tf.errors.OutOfRangeError:
             raise StopIteration from None
 
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def get_next(self, name: str | None = None) -> Any:
         return self.next_with_whole()[0] if tf.executing_eagerly() else self._next()[0]
 
     def next_with_whole(self) -> tuple[Any, Any, Any]:
         """This worker's shares of the next batch, the whole batch if this is the chief, and its number of rows."""
-        divided, whole, rows, size = self._fetch(self._source._iterator_resource)
+        divided, whole, rows, size = _traced_next(self)
         if size.numpy() > _LARGE_BATCH_BYTES:
             _warn_of_large_batches()
         return divided, whole, rows
 
-    @functools.cached_property
-    def _fetch(self) -> Callable[..., Any]:
-        return flat_call(_traced_next.get_concrete_function(self))
-
+    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def get_next_as_optional(self) -> Any:
         (data, own), optional = self._receive(), tf.experimental.Optional
         return tf.cond(
@@ -206,16 +204,6 @@ class SharedIterator(_Shared, tf.distribute.DistributedIterator, tf.__internal__
 
 
 _traced_next = tf.function(SharedIterator._next, autograph=False)
-
-
-def flat_call(concrete: Any) -> Callable[..., Any]:
-    """Skips matching the arguments to the trace, which takes a millisecond at each step."""
-
-    def call(*arguments: Any) -> Any:
-        tensors = [leaf for leaf in tf.nest.flatten(arguments, expand_composites=True) if leaf is not None]
-        return concrete._call_flat(tensors, concrete.captured_inputs)
-
-    return call
 
 
 def row_count(batch: Any) -> Any:

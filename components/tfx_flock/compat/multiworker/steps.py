@@ -19,7 +19,7 @@ import tf_keras
 from tensorflow.python.distribute import input_lib, values
 
 from tfx_flock.compat import autograph, tracing, versions
-from tfx_flock.compat.multiworker import batches, check, hooks, keys, wire
+from tfx_flock.compat.multiworker import batches, check, hooks, wire
 from tfx_flock.compat.multiworker.share import Plan, Share
 from tfx_flock.compat.patching import patched, wrap, wrapped
 from tfx_flock.errors import ConfigError
@@ -156,7 +156,6 @@ class _Step:
         self._step = getattr(step, "python_function", step)
         self._autograph = autograph or self._step is not step
         self._by_spec: list[tuple[Any, Callable[..., Any]]] = []
-        self._keys = keys.Keys()
         if model.jit_compile:
             _log.warning("jit_compile has no effect here, as XLA cannot compile a step that spans workers.")
 
@@ -174,8 +173,7 @@ class _Step:
                     raise StopIteration from None
                 break
             function = self._prepared((iterator.element_spec, [batches.COUNT] * len(all_rows)), sample)
-            with self._keys.in_use():
-                logs = function(batch, all_rows)
+            logs = function(batch, all_rows)
         return logs
 
     def _prepared(self, signature: tuple[Any, Any], sample: Any) -> Callable[..., Any]:
@@ -201,8 +199,7 @@ class _Step:
         shares: list[Share] = []
 
         def run(batch: Any, all_rows: list[Any]) -> Any:
-            with self._keys.kept():
-                return self._run(plan, batch, all_rows, shares)
+            return self._run(plan, batch, all_rows, shares)
 
         traced = tf.function(run, input_signature=signature, autograph=False)
         try:
@@ -217,7 +214,7 @@ class _Step:
         weights = self._own_weights() if wire.must_be_exact() else []
         if weight := check.assigned_from_rows(weights, concrete.graph, shares[-1]):
             raise self._refusal(f"it sets {weight} from its worker's rows alone. Use one worker")
-        return batches.flat_call(concrete), shares
+        return traced, shares
 
     def _own_weights(self) -> list[Any]:
         """All but those that the workers keep in step by themselves."""

@@ -106,7 +106,9 @@ def _traced_gather(strategy: Any) -> Any:
 
 @functools.cache
 def _traced_broadcast(strategy: Any) -> Any:
-    return tf.function(lambda data: broadcast(strategy, data), input_signature=[tf.TensorSpec([], tf.string)])
+    return tf.function(
+        lambda data: broadcast(strategy, data), input_signature=[tf.TensorSpec([], tf.string)], autograph=False
+    )
 
 
 def _new_key() -> Any:
