@@ -14,7 +14,7 @@ from tfx_flock.search import messages
 from tfx_flock.search.coordinator import Rules
 from tfx_flock.search.server import serve
 from tfx_flock.search.service import Service
-from tfx_flock.search.session import Circumstances, Session
+from tfx_flock.search.session import RunInfo, Session
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import State
 
@@ -35,8 +35,8 @@ def _side(role, config, address):
         asyncio.run(_clients(config, address))
         return
     scheduler = schedulers.build(workloads.sleeping_tuner(config, config["notes"]).oracle, Search())
-    state, circumstances = State(Location.of(config["notes"])), Circumstances("r", config["clients"], {})
-    serve(Service(Session(state, scheduler, Rules(Search()), circumstances), lambda _: None), address, TOKEN)
+    state, run_info = State(Location.of(config["notes"])), RunInfo("r", config["clients"], {})
+    serve(Service(Session(state, scheduler, Rules(Search()), run_info), lambda _: None), address, TOKEN)
 
 
 async def _clients(config, address):

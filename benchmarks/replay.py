@@ -10,10 +10,10 @@ import numpy as np
 
 from tfx_flock import schedulers
 from tfx_flock.search import events, messages
-from tfx_flock.search.agenda import Agenda
 from tfx_flock.search.coordinator import Coordinator, Rules
 from tfx_flock.search.rungs import Rungs
 from tfx_flock.search.scheduler import Decision
+from tfx_flock.search.scheduler_queue import SchedulerQueue
 
 
 class Table:
@@ -94,7 +94,7 @@ class Replay:
         self.coordinator = Coordinator(
             [], opened, Rules(search, max_consecutive_errors=None), scheduler, lambda: self.now
         )
-        self.ledger, self._agenda = self.coordinator.ledger, Agenda(self.coordinator, scheduler)
+        self.ledger, self._agenda = self.coordinator.ledger, SchedulerQueue(self.coordinator, scheduler)
         self._running, self._due = {}, []
         for worker in self.workers:
             self.coordinator.enrol(worker)
@@ -110,8 +110,8 @@ class Replay:
         self.coordinator.end(events.EndReason.TIMEOUT)
 
     def _start_trials(self):
-        while questions := self._agenda.next_questions(len(self.workers) - len(self._running)):
-            self._agenda.done(questions[0](), 0)
+        while calls := self._agenda.next_calls(len(self.workers) - len(self._running)):
+            self._agenda.done(calls[0](), 0)
         for worker in self.workers:
             if worker not in self._running and (trial := self.coordinator.assign(worker)):
                 row = self.rows[trial.repeats] if trial.repeats else self.table.nearest(trial.values, self._tried)

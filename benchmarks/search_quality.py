@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks.replay import Replay, Table, cost_to_reach
 from tfx_flock import Search
-from tfx_flock.tuner.user_tuner import keras_tuner_mended
+from tfx_flock.compat import hyperparameters
 
 SEARCHES = {
     "auto": Search(sampler="auto", pruner="asha"),
@@ -33,7 +33,7 @@ def costs(file, method, workers, seeds, start_epochs):
     """As shares of the budget."""
     table = Table(file)
     target, budget = table.target(), table.budget(start_epochs)
-    with keras_tuner_mended():
+    with hyperparameters.mended():
         return [
             cost_to_reach(table, target, SEARCHES[method], workers, seed, CUT_OFF * budget, start_epochs) / budget
             for seed in range(seeds)
@@ -88,7 +88,7 @@ def regrets(file, seeds):
         replay.time_out()
         return (table.best[replay.rows[replay.ledger.best.id]] - table.best.min()) / noise
 
-    with keras_tuner_mended():
+    with hyperparameters.mended():
         return [[regret(confirm, seed) for confirm in (None, CONFIRM)] for seed in range(seeds)]
 
 
@@ -102,7 +102,7 @@ def confirm(files, pool, options):
 def suggestion(files, _pool, _options):
     table = max(map(Table, files), key=lambda each: len(each.best))
     for method in ("auto", "tpe"):
-        with keras_tuner_mended():
+        with hyperparameters.mended():
             replay, seconds = Replay(table, SEARCHES[method], 4, 0), []
 
             def timed(suggest=replay.scheduler.suggest, seconds=seconds):

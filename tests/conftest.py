@@ -54,7 +54,18 @@ def step(tmp_path, warm):
 @pytest.fixture
 def mended():
     """keras-tuner as the coordinator and the workers see it."""
-    from tfx_flock.tuner import user_tuner
+    from tfx_flock.compat import hyperparameters
 
-    with user_tuner.keras_tuner_mended():
+    with hyperparameters.mended():
         yield
+
+
+@pytest.fixture
+def patches():
+    """What it has said is in its `said`."""
+    from tfx_flock.compat.table import Patches
+
+    said = []
+    with Patches(said.append) as made:
+        made.said = said
+        yield made

@@ -10,11 +10,11 @@ class ConfigError(FlockError, ValueError):
 
 
 class ClusterError(ConfigError):
-    """`TF_CONFIG` or `CLUSTER_SPEC` is malformed or ambiguous."""
+    """The error for a `TF_CONFIG` or `CLUSTER_SPEC` that is malformed or ambiguous."""
 
 
 class DataError(FlockError):
-    """Input files or logs cannot be read as what they claim to be."""
+    """The error for input files or logs that cannot be read as what they claim to be."""
 
 
 class JobError(FlockError, RuntimeError):

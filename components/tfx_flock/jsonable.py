@@ -17,7 +17,9 @@ JsonObject = dict[str, Json]
 
 def dump(record: object) -> JsonObject:
     """Fields that hold their defaults are left out. Raises ValueError for a field that `load` would refuse."""
-    return cast(JsonObject, _adapter(type(record)).dump_python(record, exclude_defaults=True, warnings="error"))
+    return cast(
+        JsonObject, _adapter(type(record)).dump_python(record, exclude_defaults=True, by_alias=True, warnings="error")
+    )
 
 
 def load(kind: type[_T], data: object) -> _T:

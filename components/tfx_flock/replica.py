@@ -16,8 +16,9 @@ from pathlib import Path
 from tfx_flock import cluster
 from tfx_flock.backends.job import FAILED_EXIT, STARTED_LINE
 from tfx_flock.errors import FlockError
+from tfx_flock.frameworks.tensorflow import imports
 from tfx_flock.processes import children
-from tfx_flock.runtime import gpus, imports, staging
+from tfx_flock.runtime import gpus, staging
 from tfx_flock.runtime.program import PlanT
 from tfx_flock.runtime.supervision import Aborted, Superseded, Supervision
 from tfx_flock.storage.invocation import SearchPlan

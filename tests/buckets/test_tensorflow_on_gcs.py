@@ -32,7 +32,7 @@ def test_a_replicas_tensorflow_outwaits_its_usual_ten_tries():
     script = f"""
 import os, pathlib, threading
 os.environ.update(GCS_RETRY_CONFIG_INIT_DELAY_TIME_US="1000", GCS_RETRY_CONFIG_MAX_DELAY_TIME_US="1000")
-from tfx_flock.runtime import imports
+from tfx_flock.frameworks.tensorflow import imports
 imports.preload()
 import tensorflow as tf
 tf.io.write_file("gs://{buckets.BUCKET}/file", "content")

@@ -14,7 +14,7 @@ from tfx.types import standard_artifacts as types
 from tests.support.steps import artifact
 from tests.support.stock import StockFailed
 from tfx_flock import Replicas, training
-from tfx_flock.runtime import imports
+from tfx_flock.frameworks.tensorflow import imports
 
 TFX = Path(next(iter(tfx_package.__path__)))
 DATA = TFX / "components/testdata"

@@ -2,11 +2,11 @@
 
 from tfx_flock import Search
 from tfx_flock.search import events, messages
-from tfx_flock.search.agenda import work_through
 from tfx_flock.search.coordinator import Rules
 from tfx_flock.search.events import Objective, Outcome, Report, TrialStatus
 from tfx_flock.search.scheduler import Decision, Description
-from tfx_flock.search.session import Circumstances, Session
+from tfx_flock.search.scheduler_queue import make_calls
+from tfx_flock.search.session import RunInfo, Session
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import State
 
@@ -58,8 +58,8 @@ def report(worker, trial, attempt, loss=1.0, outcome="completed", **fields):
 
 
 def open_session(folder, scheduler=None, search=None, run="run-1", clock=None, data=None, **rules):
-    circumstances, rules = Circumstances(run, 2, data or {}), Rules(search or Search(), **rules)
-    return Session(State(Location.of(folder)), scheduler or ListScheduler(), rules, circumstances, clock)
+    run_info, rules = RunInfo(run, 2, data or {}), Rules(search or Search(), **rules)
+    return Session(State(Location.of(folder)), scheduler or ListScheduler(), rules, run_info, clock)
 
 
 class Driver:
@@ -69,9 +69,9 @@ class Driver:
         self.coordinator, self.ledger = self.session.coordinator, self.session.coordinator.ledger
 
     def think(self, idle=0):
-        while questions := self.session.agenda.next_questions(idle):
-            for event, _ in work_through(questions):
-                self.session.agenda.done(event, 0)
+        while calls := self.session.queue.next_calls(idle):
+            for event, _ in make_calls(calls):
+                self.session.queue.done(event, 0)
 
     def flush(self):
         if batch := self.session.take_batch():

@@ -5,10 +5,10 @@ import pytest
 
 from tests.support.searches import Driver, ListScheduler, report
 from tfx_flock import JournalError, Search
-from tfx_flock.search.agenda import work_through
 from tfx_flock.search.events import TrialStatus
 from tfx_flock.search.journal import Deposed
 from tfx_flock.search.messages import Save
+from tfx_flock.search.scheduler_queue import make_calls
 
 
 def test_a_silent_worker_loses_its_trial_and_a_busy_one_keeps_it(tmp_path):
@@ -174,21 +174,21 @@ def test_a_refused_search_does_not_depose_the_running_one(tmp_path):
 def test_a_slow_scheduler_works_ahead_of_busy_workers(tmp_path):
     search = Driver(tmp_path, ListScheduler(9))
     search.ask("a/1")
-    agenda, propose = search.session.agenda, search.session.scheduler.suggest
-    assert agenda.next_questions(idle_workers=0) == []
-    agenda.done(propose(), seconds=2)
+    queue, propose = search.session.queue, search.session.scheduler.suggest
+    assert queue.next_calls(idle_workers=0) == []
+    queue.done(propose(), seconds=2)
     search.coordinator.enrol("b/1")
     search.coordinator.assign("b/1")
-    assert agenda.next_questions(idle_workers=0) == [propose] * 2
+    assert queue.next_calls(idle_workers=0) == [propose] * 2
 
 
 def test_many_idle_workers_are_served_in_one_batch_after_the_first_trial(tmp_path):
     search = Driver(tmp_path, ListScheduler(9))
     search.coordinator.enrol("a/1")
-    agenda, propose = search.session.agenda, search.session.scheduler.suggest
-    assert agenda.next_questions(idle_workers=5) == [propose]
-    agenda.done(propose(), seconds=0)
-    assert agenda.next_questions(idle_workers=5) == [propose] * 4
+    queue, propose = search.session.queue, search.session.scheduler.suggest
+    assert queue.next_calls(idle_workers=5) == [propose]
+    queue.done(propose(), seconds=0)
+    assert queue.next_calls(idle_workers=5) == [propose] * 4
 
 
 def test_a_batch_stops_at_a_refusal_or_a_slow_question():
@@ -196,8 +196,8 @@ def test_a_batch_stops_at_a_refusal_or_a_slow_question():
         time.sleep(0.03)
         return "slow"
 
-    assert [event for event, _ in work_through([lambda: None, slow])] == [None]
-    assert [event for event, _ in work_through([slow, slow])] == ["slow"]
+    assert [event for event, _ in make_calls([lambda: None, slow])] == [None]
+    assert [event for event, _ in make_calls([slow, slow])] == ["slow"]
 
 
 @pytest.mark.parametrize("seed", range(40))

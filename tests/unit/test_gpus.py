@@ -9,8 +9,8 @@ from tfx.types import Channel, standard_artifacts
 
 from tests.unit.test_vertex_request import PLACE, pools, trainer, tuner
 from tfx_flock import ConfigError, JobError, Kubernetes, Local, Machine, ReductionServer, Replicas, Tuner, Vertex
-from tfx_flock.compat import devices
-from tfx_flock.launch import foresight
+from tfx_flock.frameworks.tensorflow import runtime
+from tfx_flock.launch import preflight
 from tfx_flock.launch.step import Step
 from tfx_flock.runtime import gpus
 
@@ -86,7 +86,7 @@ def test_a_pipeline_with_local_workers_leaves_them_the_gpus_memory(monkeypatch):
         return os.environ.get(GROWTH)
 
     assert [define(each) for each in (None, Local(in_process=True), Vertex(**PLACE))] == ["true", None, None]
-    monkeypatch.setattr(devices, "holds_gpu_memory", lambda: True)
+    monkeypatch.setattr(runtime, "holds_gpu_memory", lambda: True)
     with pytest.warns(UserWarning, match=f"Set {GROWTH}=true before"):
         assert define(None) is None
 
@@ -101,7 +101,7 @@ model.fit()
 def test_an_unsupported_keras_is_refused_beforehand_only_where_that_is_known(tmp_path, monkeypatch, capsys):
     def check(imports, name, backend):
         (tmp_path / "m.py").write_text(FITS.format(imports, name))
-        foresight.check_keras(Step("trainer", {}, {}, {"module_file": str(tmp_path / "m.py")}, None), backend)
+        preflight.check_keras(Step("trainer", {}, {}, {"module_file": str(tmp_path / "m.py")}, None), backend)
 
     check("import keras", "keras", Local())
     monkeypatch.setattr(keras, "__version__", "3.4.1")

@@ -12,10 +12,14 @@ import pytest
 import tensorflow as tf
 
 from tests.support.searches import Clock
-from tfx_flock.compat import datasets, tracing, variables
+from tfx_flock.compat import table
+from tfx_flock.frameworks.keras import values, variables, version_1
+from tfx_flock.frameworks.tensorflow import datasets, tracing
 from tfx_flock.processes.activity import Sample
-from tfx_flock.recovery import archive, first_format, fits, pace, values
+from tfx_flock.recovery import archive, policy
 from tfx_flock.recovery.checkpoint import UNREADABLE, Checkpoint
+from tfx_flock.recovery.policy import After, SavePoint, SavePolicy
+from tfx_flock.recovery.states import FitState
 from tfx_flock.runtime.stalls import Idleness
 from tfx_flock.storage.location import Location
 
@@ -25,10 +29,10 @@ DATA = Path(__file__).parent.parent / "data"
 @pytest.mark.parametrize(("cost", "saves"), [(0.1, 119), (3, 23)])
 def test_saves_come_every_interval_and_take_no_more_than_their_share(cost, saves):
     clock = Clock()
-    began, paced, spent = clock.now, pace.Pace(30, 0, clock), []
+    began, paced, spent = clock.now, SavePolicy(30, 0, 0, clock), []
     while clock.now < began + 3600:
         clock.now += 0.1
-        if paced.is_due:
+        if paced.should_save(SavePoint(After.STEP), is_uploading=False):
             with paced.saving():
                 clock.now += cost
             spent.append(cost)
@@ -38,21 +42,44 @@ def test_saves_come_every_interval_and_take_no_more_than_their_share(cost, saves
 
 def test_short_epochs_are_saved_only_as_far_as_a_hundredth_of_the_time_allows():
     clock = Clock()
-    began, paced, spent = clock.now, pace.Pace(30, 1, clock), 0
+    began, paced, spent = clock.now, SavePolicy(30, 1, 1, clock), 0
     while clock.now < began + 1000:
         clock.now += 0.2
-        if paced.is_affordable:
+        if paced.should_save(SavePoint(After.EPOCH), is_uploading=False):
             with paced.saving():
                 clock.now += 0.1
             spent += 0.1
     assert spent == pytest.approx(11, abs=0.2)
 
 
+@pytest.mark.parametrize(
+    ("settings", "point", "is_uploading", "saves"),
+    [
+        ((30, 2, 1), SavePoint(After.EPOCH, 2), False, True),
+        ((30, 2, 1), SavePoint(After.EPOCH, 3), False, False),
+        ((30, 2, 1), SavePoint(After.EPOCH, 2), True, False),
+        ((30, 0, 1), SavePoint(After.EPOCH, 2), False, False),
+        ((30, 0, 1), SavePoint(After.SAVE_CALL), False, True),
+        ((30, 0, 1), SavePoint(After.LAST_EPOCH), True, True),
+        ((30, 0, 0), SavePoint(After.LAST_EPOCH, seconds=0.1), False, False),
+        ((30, 0, 0), SavePoint(After.LAST_EPOCH, seconds=5), False, True),
+        ((0, 1, 0), SavePoint(After.EPOCH, 1), False, True),
+    ],
+)
+def test_the_saves_that_are_not_due(settings, point, is_uploading, saves):
+    assert SavePolicy(*settings, Clock()).should_save(point, is_uploading) == saves
+
+
+def test_a_replay_can_only_end_in_training():
+    assert [state for state in FitState if FitState.REPLAYING.can_become(state)] == [FitState.TRAINING]
+    assert [state for state in FitState if state.can_become(FitState.REPLAYING)] == [FitState.NEW]
+
+
 @pytest.mark.parametrize(("seconds", "stride"), [(0.001, 256), (0.01, 100), (5, 1)])
-def test_workers_confer_about_once_a_second(seconds, stride):
+def test_workers_vote_about_once_a_second(seconds, stride):
     found = 1
     for _ in range(12):
-        found = pace.next_stride(found, found * seconds)
+        found = policy.steps_until_vote(found, found * seconds)
     assert found == pytest.approx(stride, abs=1)
 
 
@@ -99,7 +126,9 @@ def test_other_values_are_refused(value):
         values.encode(value, bytes)
 
 
-def test_a_seeded_op_is_continued_where_tensorflow_s_own_would_be():
+def test_a_seeded_op_is_continued_where_tensorflow_s_own_would_be(patches):
+    patches.install(table.CHECKPOINTS)
+
     def make():
         def train_function(rows):
             drawn = tf.random.uniform([rows]), tf.random.normal([rows]), tf.random.truncated_normal([rows])
@@ -115,7 +144,7 @@ def test_a_seeded_op_is_continued_where_tensorflow_s_own_would_be():
         stock, calm, resumed = make(), make(), make()
         wanted = draws(stock, [3, 7, 1, 4])
         for step, is_resuming in ((calm, False), (resumed, True)):
-            with tracing.watching(step, is_resuming):
+            with tracing.watching(step, tf.distribute.get_strategy(), is_resuming):
                 assert draws(step, [3]) == wanted[:1]
         assert draws(calm, [7]) == wanted[1:2]
         for saved, fresh in zip(*(tracing.state_of(step).counters for step in (calm, resumed)), strict=True):
@@ -155,12 +184,12 @@ def test_a_version_1_trial_checkpoint_is_resumed(tmp_path):
     said = []
 
     def resume(fit):
-        earlier = first_format.restore(fit, tmp_path / "tfx-flock-epochs/fit-0", said.append)
-        first_format.prepend(earlier, history := fit.run())
+        earlier = version_1.restore(fit, tmp_path / "tfx-flock-epochs/fit-0", said.append)
+        version_1.prepend(earlier, history := fit.run())
         return history
 
     data = {"x": np.ones((1, 1)), "y": np.full((1, 1), 100.0), "epochs": 4, "verbose": 0}
-    with fits.intercepted(resume):
+    with table.Patches(said.append).applied(table.KERAS, resume):
         found = one_weight().fit(**data)
     assert (found.history, found.params["epochs"]) == (one_weight().fit(**data).history, 4)
     assert "resumes from a version 1 checkpoint" in said[0]
@@ -170,7 +199,7 @@ def test_a_version_2_checkpoint_opens_whole_and_a_damaged_one_does_not(tmp_path)
     """It is of `one_weight` after two epochs."""
     checkpoint, model = Checkpoint(DATA / "checkpoint-v2.zip"), one_weight()
     assert [epoch.logs["loss"] for epoch in checkpoint.record.fit.epochs] == [100, 99]
-    found = variables.Found().add({"model": model}).variables
+    found = variables.VariableIndex().add({"model": model}).variables
     ((path, kernel),) = (item for item in found.items() if item[1].given is model.weights[0])
     kernel.write(checkpoint.get(checkpoint.record.variables[path].blobs[0]))
     assert model.get_weights()[0].item() == 2.5

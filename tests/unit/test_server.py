@@ -100,7 +100,7 @@ def test_a_slow_suggestion_delays_no_heartbeat_and_no_acknowledgement(tmp_path, 
     waiting = ThreadPoolExecutor(1).submit(served.client.call, messages.Ask("b/1", 0))
     assert served.scheduler.is_thinking.wait(30)
 
-    assert served.client.call(messages.Heartbeat(["a/1"], {})) == messages.Orders(revoked=[], interval=1.0)
+    assert served.client.call(messages.Heartbeat(["a/1"], {})) == messages.HeartbeatReply(revoked=[], interval=1.0)
     assert served.client.call(report("a/1", "0", 1)).accepted
     assert any(b'"finished"' in file.read_bytes() for file in tmp_path.glob("journal/*.json"))
     assert not waiting.done()

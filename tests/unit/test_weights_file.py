@@ -5,7 +5,7 @@ import tensorflow as tf
 import tf_keras
 
 from tfx_flock import DataError
-from tfx_flock.compat import weights_file
+from tfx_flock.frameworks.keras import weights_file
 
 X = np.random.RandomState(0).rand(4, 2).astype("float32")
 

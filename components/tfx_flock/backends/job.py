@@ -21,7 +21,7 @@ FAILED_EXIT = 1
 
 @dataclass(frozen=True)
 class Job:
-    """`python -m MODULE ARGUMENT`, once for each replica.
+    """The command `python -m MODULE ARGUMENT`, to be run once for each replica.
 
     The module has `main(argv) -> int`, and `preload()` for imports that replicas on one machine share.
     """
@@ -54,6 +54,8 @@ class Job:
 
 
 class JobState(enum.Enum):
+    """Where a job stands, in terms that every backend has."""
+
     PENDING = "pending"
     RUNNING = "running"
     SUCCEEDED = "succeeded"
@@ -67,6 +69,8 @@ class JobState(enum.Enum):
 
 @dataclass(frozen=True)
 class Status:
+    """A job's state, with the backend's reason for it."""
+
     state: JobState
     reason: str = ""
     is_queued: bool = False

@@ -22,6 +22,8 @@ _S = TypeVar("_S", bound=BackendSettings)
 
 
 class _Entry:
+    """One backend's row in the table."""
+
     def __init__(self, settings: type[_S], connect: Callable[[_S], Backend]) -> None:
         self.settings: type[BackendSettings] = settings
         self.connect = cast(Callable[[BackendSettings], Backend], connect)

@@ -1,1 +1,1 @@
-"""Every use of an upstream private name. One workaround a file, each with its reason."""
+"""Every upstream private name that we use, and the one table of the patches that we make."""

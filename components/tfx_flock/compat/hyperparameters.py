@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras_tuner
-from keras_tuner.engine.hyperparameters import Float
 
-from tfx_flock.compat.patching import patched, wrapping
+from tfx_flock.compat.names import Search
+from tfx_flock.compat.patching import Patch, patched, together
 
 _ROUNDING = 1e-9
 
 
-@contextlib.contextmanager
-def mended() -> Iterator[None]:
-    with (
+def mended() -> Patch:
+    return together(
         _keeping_namesakes(lambda hp: hp.random_sample()),
-        wrapping(Float, "_get_n_values", _count_steps),
-        wrapping(Float, "_get_value_by_index", _value_at),
-        wrapping(Float, "_to_prob_with_step", _locate),
-    ):
-        yield
+        Search.step_count.wrapping(_count_steps),
+        Search.step_value.wrapping(_value_at),
+        Search.step_position.wrapping(_locate),
+    )
 
 
-def repeatable_discovery() -> contextlib.AbstractContextManager[None]:
+def repeatable_discovery() -> Patch:
     """A tuner's constructor explores conditions with unseeded values, so each process could find another space."""
     return _keeping_namesakes(lambda hp: hp.default)
 
 
-def watching_declarations(listener: Callable[[Any], None]) -> contextlib.AbstractContextManager[None]:
+def watching_declarations(listener: Callable[[Any], None]) -> Patch:
     """Shows each `hp.Int(...)` and the like as written. Stock code drops it once the name is known."""
 
     def retrieve(original: Any, container: Any, hp: Any) -> Any:
@@ -40,19 +37,19 @@ def watching_declarations(listener: Callable[[Any], None]) -> contextlib.Abstrac
         listener(hp)
         return value
 
-    return wrapping(keras_tuner.HyperParameters, "_retrieve", retrieve)
+    return Search.retrieve.wrapping(retrieve)
 
 
 def step_count(hp: Any) -> int:
     """Of a stepped Int or Float, whose values may be too many to list."""
-    return int(hp._get_n_values())
+    return int(Search.step_count.of(hp)())
 
 
 def step_value(hp: Any, index: int) -> Any:
-    return hp._get_value_by_index(index)
+    return Search.step_value.of(hp)(index)
 
 
-def _keeping_namesakes(fill: Callable[[Any], Any]) -> contextlib.AbstractContextManager[None]:
+def _keeping_namesakes(fill: Callable[[Any], Any]) -> Patch:
     """Where two conditions each declare `units`, stock code lets the inactive one delete the value."""
     return patched(keras_tuner.HyperParameters, "ensure_active_values", functools.partialmethod(_fill_active, fill))
 

@@ -8,6 +8,7 @@ import keras_tuner
 import numpy as np
 from keras_tuner.engine.trial import Trial
 
+from tfx_flock.compat.names import Search
 from tfx_flock.compat.patching import patched
 
 _BAYESIAN_RESTARTS = 50
@@ -19,7 +20,7 @@ def take_over(oracle: keras_tuner.Oracle) -> None:
     Stock saving and failure counting each cost time in proportion to all trials so far, and the
     failure count raises with the oracle's lock still held.
     """
-    for name in ("save", "_save_trial", "_check_consecutive_failures"):
+    for name in ("save", Search.save_trial.name, Search.count_failures.name):
         setattr(oracle, name, lambda *_: None)
     oracle.verbose = 0
     oracle.max_retries_per_trial = 0
@@ -43,16 +44,17 @@ def reseed(oracle: keras_tuner.Oracle, seed: int) -> None:
     """An oracle given no seed draws one, and a resumed search needs the same draw."""
     if oracle.seed == seed:
         return
-    oracle.seed = oracle._seed_state = seed
+    oracle.seed = seed
+    Search.seed_state.set_on(oracle, seed)
     if isinstance(oracle, keras_tuner.oracles.BayesianOptimizationOracle):
-        oracle._random_state = np.random.RandomState(seed)
+        Search.random_state.set_on(oracle, np.random.RandomState(seed))
     space_grew(oracle)
 
 
 def space_grew(oracle: keras_tuner.Oracle) -> None:
     """The Bayesian model predicts for running trials before it refits, and fails on a new dimension."""
     if isinstance(oracle, keras_tuner.oracles.BayesianOptimizationOracle):
-        oracle.gpr = oracle._make_gpr()
+        oracle.gpr = Search.make_model.of(oracle)()
 
 
 def skip_bayesian_suggestion(oracle: keras_tuner.Oracle) -> bool:
@@ -60,16 +62,16 @@ def skip_bayesian_suggestion(oracle: keras_tuner.Oracle) -> bool:
     completed = sum(trial.status == "COMPLETED" for trial in oracle.trials.values())
     if completed < (oracle.num_initial_points or max(3 * len(oracle.hyperparameters.space), 3)):
         return False
-    oracle._random_state.uniform(size=(_BAYESIAN_RESTARTS, len(oracle._nonfixed_space())))
+    Search.random_state.of(oracle).uniform(size=(_BAYESIAN_RESTARTS, len(Search.free_space.of(oracle)())))
     return True
 
 
 def promotable(oracle: keras_tuner.Oracle) -> set[str]:
     """The trials whose weights Hyperband may yet hand to another trial."""
     ids = {trial.hyperparameters.values.get("tuner/trial_id") for trial in oracle.ongoing_trials.values()}
-    for bracket in oracle._brackets:
+    for bracket in Search.brackets.of(oracle):
         rounds = bracket["rounds"]
         for number in range(1, len(rounds)):
-            if len(rounds[number]) < oracle._get_size(bracket["bracket_num"], number):
+            if len(rounds[number]) < Search.round_size.of(oracle)(bracket["bracket_num"], number):
                 ids |= {entry["id"] for entry in rounds[number - 1]} - {entry["past_id"] for entry in rounds[number]}
     return ids

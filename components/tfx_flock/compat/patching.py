@@ -1,4 +1,4 @@
-"""The two ways in which upstream code is changed: for good, or for a `with` block."""
+"""Replaces an attribute of upstream code for the length of a `with` block."""
 
 from __future__ import annotations
 
@@ -7,35 +7,47 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
-def wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that calls `replacement(original, ...)`, and looks like `original`."""
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    vars(wrapper)["autograph_info__"] = None  # AutoGraph then calls it as it is.
-    return wrapper
-
-
-def wrap(owner: object, name: str, replacement: Callable[..., Any]) -> None:
-    setattr(owner, name, wrapped(getattr(owner, name), replacement))
+Patch = contextlib.AbstractContextManager[None]
+"""A change that is made on entering, and undone on leaving."""
 
 
 @contextlib.contextmanager
 def patched(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner)
-    was_own, previous = name in own, own.get(name)
+    """If other code has replaced `value` in the meantime, as an experiment tracker may, its change stays."""
+    was_own, previous = name in vars(owner), vars(owner).get(name)
     setattr(owner, name, value)
+    ours = vars(owner).get(name)
     try:
         yield
     finally:
-        if was_own:
-            setattr(owner, name, previous)
-        else:
-            delattr(owner, name)
+        if vars(owner).get(name) is ours:
+            if was_own:
+                setattr(owner, name, previous)
+            else:
+                delattr(owner, name)
 
 
-def wrapping(owner: object, name: str, replacement: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    return patched(owner, name, wrapped(getattr(owner, name), replacement))
+@contextlib.contextmanager
+def wrapping(owner: object, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Makes a function, or a property, call `replacement(original, ...)`. A copy that outlives the block does not."""
+    found, is_active = getattr(owner, name), True
+    original: Any = found.fget if isinstance(found, property) else found
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if is_active else original(*args, **kwargs)
+
+    vars(wrapper)["autograph_info__"] = None  # AutoGraph then calls it as it is.
+    try:
+        with patched(owner, name, property(wrapper, found.fset) if isinstance(found, property) else wrapper):
+            yield
+    finally:
+        is_active = False
+
+
+@contextlib.contextmanager
+def together(*patches: Patch) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield

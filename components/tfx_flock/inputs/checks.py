@@ -20,6 +20,8 @@ _SUFFIXES = {GZIP: (".gz",), ZLIB: (".zlib", ".zz", ".deflate")}
 
 @dataclass(frozen=True)
 class Checked:
+    """The result of checking a set of files."""
+
     findings: dict[Location, Finding]
     problems: list[str]
     misnamed: list[str]

@@ -31,6 +31,8 @@ _SIGNATURES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """What one file has turned out to be."""
+
     compression: str
     records: int
     is_whole: bool
@@ -45,19 +47,19 @@ class Finding:
 
 
 class Unreadable(Exception):
-    """`read` could not reach the end of the file."""
+    """The error for a file that `read` could not read to its end."""
 
 
 class _Damage(Unreadable):
-    pass
+    """A record that is cut short or corrupt."""
 
 
 class _NotRecords(Unreadable):
-    pass
+    """A file that holds something other than records."""
 
 
 class _LimitReached(Unreadable):
-    pass
+    """The end of the bytes that the caller wanted read."""
 
 
 def inspect(file: Location, limit: int | None) -> Finding:
@@ -146,6 +148,8 @@ def _describe(head: bytes) -> str:
 
 
 class _Inflater(io.RawIOBase):
+    """A stream that decompresses another."""
+
     def __init__(self, source: IO[bytes]) -> None:
         self._source, self._state = source, zlib.decompressobj()
 

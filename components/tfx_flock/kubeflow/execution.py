@@ -49,6 +49,8 @@ class Call:
 
 
 class Execution:
+    """One run of one node."""
+
     def __init__(self, task: Task, call: Call, scratch: Path) -> None:
         self._task, self._call, self._scratch = task, call, scratch
         self._pipeline = task.message()

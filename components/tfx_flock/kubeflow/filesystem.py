@@ -26,12 +26,16 @@ def register() -> None:
 
 @dataclass(frozen=True)
 class _Stat:
+    """What TFX's `stat` gives for an object."""
+
     length: int = 0
     mtime_nsec: int = 0
     is_directory: bool = True
 
 
 class _Upload(io.BytesIO):
+    """A file in memory that becomes an object when it is closed."""
+
     def __init__(self, target: Location) -> None:
         super().__init__()
         self._target = target
@@ -43,6 +47,8 @@ class _Upload(io.BytesIO):
 
 
 class Buckets(filesystem.Filesystem):  # type: ignore[misc]
+    """The TFX filesystem for S3-compatible stores."""
+
     SUPPORTED_SCHEMES: ClassVar = ["s3://", "minio://"]
 
     @staticmethod

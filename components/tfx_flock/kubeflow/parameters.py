@@ -28,6 +28,8 @@ _BY_NUMBER: dict[int, type[Value]] = {
 
 @dataclass(frozen=True)
 class Parameter:
+    """One parameter of a compiled pipeline."""
+
     name: str
     kind: type[Value]
     default: Value | None

@@ -20,7 +20,7 @@ from tfx_flock.storage.stores import table
 
 @dataclass(frozen=True)
 class RuntimeArtifact:
-    """As the server gives it, with no type."""
+    """An artifact as the server gives it, with no type."""
 
     uri: str
     name: str = ""
@@ -39,6 +39,8 @@ def remove_markers(uri: str) -> None:
 
 
 class Places:
+    """The paths of one step's artifacts."""
+
     def __init__(self, copies: Mapping[str, str]) -> None:
         """`copies` has the local path of each URI that is not to be used as it is."""
         self._copies = {uri.rstrip("/"): path.rstrip("/") for uri, path in copies.items()}

@@ -17,7 +17,7 @@ from tfx_flock.backends.rendering import env_list, without_empty
 from tfx_flock.errors import ConfigError
 from tfx_flock.kubeflow import containers, metadata, nodes, parameters, refusals, task
 from tfx_flock.kubeflow.parameters import Parameter
-from tfx_flock.launch.foresight import IMAGE_VARIABLE
+from tfx_flock.launch.preflight import IMAGE_VARIABLE
 
 Message = dict[str, object]
 """A protobuf message, as its JSON."""
@@ -44,6 +44,8 @@ class Pods:
 
 
 class Builder:
+    """The translator of one pipeline."""
+
     def __init__(self, pipeline: pipeline_pb2.Pipeline, root: str, pods: Pods, wheels: Mapping[str, bytes]) -> None:
         self._pipeline, self._root, self._pods, self._wheels = pipeline, root, pods, wheels
         self._deployment = nodes.deployment_of(pipeline)

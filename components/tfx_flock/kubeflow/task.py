@@ -17,6 +17,8 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Task:
+    """The settings of one compiled step."""
+
     version: int
     pipeline: str
     """A TFX Pipeline message with this node alone, as `to_text` gives it."""

@@ -16,7 +16,7 @@ from tfx.types import component_spec
 from tfx_flock.backends import table as backends
 from tfx_flock.backends.job import Job
 from tfx_flock.errors import ConfigError
-from tfx_flock.launch import foresight, launch
+from tfx_flock.launch import launch, preflight
 from tfx_flock.launch.examples import CHECK_DATA
 from tfx_flock.launch.step import Properties, text_of
 from tfx_flock.settings.backend import BackendSettings
@@ -54,6 +54,8 @@ def backend_of(properties: Properties, kind: Kind) -> BackendSettings:
 
 
 class Component(base_component.BaseComponent):  # type: ignore[misc]
+    """The base of our Tuner and Trainer."""
+
     def __init__(
         self,
         stock: base_component.BaseComponent,
@@ -77,7 +79,7 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
             self.preview()
             capacity = backends.connect(self._layout(self.id)[0]).capacity()
             if not (capacity.is_remote or capacity.is_in_process):
-                foresight.leave_gpu_memory_to_workers()
+                preflight.leave_gpu_memory_to_workers()
 
     def preview(self, run: str = "gs://STATE/runs/RUN", title: str | None = None) -> dict[str, Any]:
         """The request that the backend would send, without sending it.
@@ -116,6 +118,8 @@ def warn_in_process(is_set: Mapping[str, bool], backend: BackendSettings) -> Non
 
 
 class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
+    """The base of our executors, which keeps the context that TFX gives."""
+
     def __init__(self, context: base_executor.BaseExecutor.Context | None = None) -> None:
         super().__init__(context)
         self.context = context

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator
 
 from tfx_flock.errors import DataError
+from tfx_flock.frameworks.tensorflow import runtime
 from tfx_flock.inputs import checks, tfrecords
 from tfx_flock.launch.step import Step
 from tfx_flock.storage.location import Location
@@ -91,23 +92,11 @@ def _digest_of_text(folder: Location) -> str:
 
 
 def _digest_of_transform(folder: Location) -> str:
-    """Of the graph's ops, numbers and vocabularies. Its names and paths differ from run to run."""
-    import tensorflow as tf
-    from tensorflow.core.protobuf import saved_model_pb2
-
     try:
-        graph = (
-            saved_model_pb2.SavedModel.FromString((folder / "transform_fn/saved_model.pb").read())
-            .meta_graphs[0]
-            .graph_def
-        )
+        graph = runtime.digest_of_graph((folder / "transform_fn/saved_model.pb").read())
     except FileNotFoundError:
         return "absent"
-    nodes = [*graph.node, *(node for function in graph.library.function for node in function.node_def)]
-    constants = [node.attr["value"].tensor for node in nodes if node.op == "Const"]
-    numbers = [tensor.SerializeToString() for tensor in constants if tensor.dtype != tf.string.as_datatype_enum]
-    digest = hashlib.sha256(b"".join(sorted([*numbers, *(node.op.encode() for node in nodes)])))
-    return f"graph {digest.hexdigest()[:16]}, assets {_digest_of_text(folder / 'transform_fn/assets')}"
+    return f"graph {graph}, assets {_digest_of_text(folder / 'transform_fn/assets')}"
 
 
 def _head(file: Location) -> bytes:
@@ -117,14 +106,9 @@ def _head(file: Location) -> bytes:
 
 def _digest_of_records(files: list[Location]) -> str:
     """A sum, because ExampleGen shuffles the same records differently each time."""
-    import tensorflow as tf
-
     count = total = 0
     for file in files:
         for record in tfrecords.read(file, tfrecords.compression_of(file), limit=8 * MAX_HASHED_BYTES):
-            with contextlib.suppress(Exception):  # Any other payload counts as it is.
-                # Features are a map, which each process writes in an order of its own.
-                record = tf.train.Example.FromString(record).SerializeToString(deterministic=True)
             count += 1
-            total += int.from_bytes(hashlib.blake2b(record, digest_size=8).digest(), "big")
+            total += int.from_bytes(hashlib.blake2b(runtime.in_one_order(record), digest_size=8).digest(), "big")
     return f"{count} records, sum {total % 2**64:016x}"

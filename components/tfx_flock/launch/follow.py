@@ -14,6 +14,8 @@ _QUEUE_NOTE_SECONDS = 60
 
 
 class Next(enum.Enum):
+    """What an executor should do next about its job."""
+
     ASK_BACKEND = enum.auto()
     READ_SIGNALS = enum.auto()
     WAIT = enum.auto()
@@ -25,6 +27,8 @@ class Next(enum.Enum):
 
 
 class Follower:
+    """The executor's view of one running job."""
+
     def __init__(self, timeout: float, backend_seconds: float, looks: Backoff, clock: Callable[[], float]) -> None:
         self._clock, self._backend_seconds, self._looks = clock, backend_seconds, looks
         self._next_status = self._seen_at = clock()

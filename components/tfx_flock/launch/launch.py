@@ -6,6 +6,7 @@ import contextlib
 import os
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,14 +18,15 @@ from tfx.types import artifact_utils
 from tfx_flock import cluster, jsonable
 from tfx_flock.backends import table as backends
 from tfx_flock.backends.job import Backend, Job, JobState
-from tfx_flock.compat import filesystems
+from tfx_flock.compat import filesystems, table
 from tfx_flock.errors import ConfigError, JobError
+from tfx_flock.frameworks.tensorflow import imports
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.launch import failures, user_code
 from tfx_flock.launch.follow import Follower, Next
 from tfx_flock.launch.step import Step, uris
 from tfx_flock.processes.children import environment, sigterm_raises
-from tfx_flock.runtime import ambience, imports, staging
+from tfx_flock.runtime import inherited, staging
 from tfx_flock.runtime.program import Context, PlanT
 from tfx_flock.runtime.user_code import unloaded_afterwards
 from tfx_flock.settings.backend import BackendSettings
@@ -38,6 +40,8 @@ from tfx_flock.storage.stores.base import Unavailable
 
 _RELAY_SECONDS = 30.0
 _LAST_WORDS_SECONDS = 2.0
+_IN_PROCESS = threading.RLock()
+"""Steps in this process take turns, as their patches, variables and modules are the whole process's."""
 
 
 def shape(title: str, workers: int, parameter_servers: int = 0, evaluator: bool = False) -> Job:
@@ -57,6 +61,7 @@ def check_surroundings(step: Step, settings: BackendSettings, state: State) -> N
     for output in map(Location.of, uris(step.outputs)):
         if f"{state}/".startswith(f"{output}/"):
             raise ConfigError(f"The state directory {state} lies in the output {output}. Name another.")
+    table.switched_off({**os.environ, **settings.env})
     backend = backends.connect(settings)
     if not backend.capacity().is_remote and (size := cluster.current().size) > 1:
         raise ConfigError(
@@ -75,6 +80,8 @@ def _add_time_in_queue(run: Run, seconds: float) -> None:
 
 @dataclass
 class Launcher(Generic[PlanT]):
+    """The owner of one step's job, from its submission to its end."""
+
     step: Step
     settings: BackendSettings
     state: State
@@ -130,12 +137,15 @@ class Launcher(Generic[PlanT]):
         invocation, ending = self._record(backend, run), notes.Closed("cancelled", None)
         try:
             with (
+                _IN_PROCESS,
                 tempfile.TemporaryDirectory(prefix="tfx-flock-", ignore_cleanup_errors=True) as scratch,
                 unloaded_afterwards(scratch),
                 environment(self.settings.env),
                 staging.staged(run, self.plan) as staged,
             ):
-                self.run_here(Context("chief", run, invocation, self.plan, Path(scratch), staged=staged))
+                context = Context("chief", run, invocation, self.plan, Path(scratch), staged=staged, is_in_process=True)
+                with context.patches:
+                    self.run_here(context)
             ending = notes.Closed("succeeded", None)
         except Exception as error:
             ending = notes.Closed("failed", None, str(error))
@@ -180,7 +190,7 @@ class Launcher(Generic[PlanT]):
             inputs=artifact_utils.jsonify_artifact_dict(step.inputs),
             outputs=artifact_utils.jsonify_artifact_dict(step.outputs),
             properties=jsonable.load(JsonObject, stock),
-            plan=replace(self.plan, ambience=ambience.capture()),
+            plan=replace(self.plan, inherited=inherited.capture()),
             is_remote=backend.capacity().is_remote,
             token=new_token(),
         )

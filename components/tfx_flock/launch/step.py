@@ -32,12 +32,16 @@ def uris(artifacts: Artifacts) -> Iterator[str]:
 
 
 class Costed(Protocol):
+    """Anything that gives a job's cost as artifact properties."""
+
     @property
     def properties(self) -> Mapping[str, float]: ...
 
 
 @dataclass(frozen=True)
 class Step:
+    """The inputs, outputs and properties that TFX gives an executor."""
+
     kind: Kind
     inputs: Artifacts
     outputs: Artifacts

@@ -17,6 +17,8 @@ _HELD = {
 
 @dataclass(frozen=True)
 class MemoryLimit:
+    """One cgroup's limit on memory."""
+
     size: int
     _file: Path
 

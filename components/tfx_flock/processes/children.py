@@ -17,6 +17,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
+from typing import NoReturn
 
 import psutil
 
@@ -121,7 +122,7 @@ def sigterm_raises() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
 
 
-def run_and_exit(function: Callable[[], int]) -> None:
+def run_and_exit(function: Callable[[], int]) -> NoReturn:
     """Exits with the function's status, skipping the interpreter's slow teardown."""
     code = 1
     try:
@@ -139,6 +140,8 @@ def run_and_exit(function: Callable[[], int]) -> None:
 
 @dataclass(frozen=True)
 class Exit:
+    """How a child process has ended."""
+
     name: str
     code: int
     reason: str | None = None

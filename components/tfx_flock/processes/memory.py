@@ -22,6 +22,8 @@ _DYING_SECONDS = 5.0
 
 @dataclass(frozen=True)
 class Gauge:
+    """A pool of memory, with its size and its use."""
+
     size: int
     used: Callable[[], int]
 

@@ -1,1 +1,1 @@
-"""What is captured from a training run so that it can carry on, and how that is stored."""
+"""When checkpoints are saved, where they are kept and what they hold. It knows no training library."""

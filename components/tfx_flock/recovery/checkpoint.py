@@ -10,19 +10,24 @@ import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Literal
+from typing import IO, Annotated, Literal
+
+from pydantic import Field
 
 from tfx_flock import jsonable
 from tfx_flock.jsonable import Json, JsonObject
 from tfx_flock.storage.notes import Epoch
 
-Knobs = dict[str, bool | int | float]
+LayerAttributes = dict[str, bool | int | float]
+"""The Python numbers in a model's layers."""
 _RECORD = "record.json"
 _CHUNK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class Stored:
+    """One saved variable."""
+
     signature: str
     blobs: list[str]
     """In a worker's own part, the bytes of each device's copy in Base64."""
@@ -34,14 +39,14 @@ class WorkerPart:
 
     variables: dict[str, Stored]
     generators: JsonObject
-    knobs: Knobs = field(default_factory=dict)
-    first_knobs: Knobs = field(default_factory=dict)
+    attributes: Annotated[LayerAttributes, Field(alias="knobs")] = field(default_factory=dict)
+    first_attributes: Annotated[LayerAttributes, Field(alias="first_knobs")] = field(default_factory=dict)
     """As they were when the step was traced."""
 
 
 @dataclass
-class Tally:
-    """Of the calls of a training or a validation step."""
+class CallCounts:
+    """How often a training or a validation step has been called."""
 
     calls: int = 0
     ran_out: list[int] = field(default_factory=list)
@@ -50,6 +55,8 @@ class Tally:
 
 @dataclass(frozen=True)
 class File:
+    """A file that a callback has written."""
+
     name: str
     """Within its callback's folder."""
     uri: str
@@ -59,6 +66,8 @@ class File:
 
 @dataclass(frozen=True)
 class CallbackPart:
+    """The saved state of one callback."""
+
     attributes: JsonObject
     lost: list[str]
     """What it holds that is not plain."""
@@ -72,11 +81,13 @@ class CallbackPart:
 
 @dataclass(frozen=True)
 class FitPart:
+    """How far a fit had got, and what its callbacks knew."""
+
     epochs: list[Epoch]
     step: int | None
     """How many of the next epoch's steps are done. None between epochs."""
-    training: Tally
-    validation: Tally
+    training: CallCounts
+    validation: CallCounts
     first_logs: dict[str, float]
     last_logs: Json
     callbacks: dict[str, CallbackPart]
@@ -86,6 +97,8 @@ class FitPart:
 
 @dataclass(frozen=True)
 class LoopPart:
+    """How far a custom loop had got."""
+
     step: int
     calls: list[str]
     """The calls of `restore_checkpoint` that began it."""
@@ -95,6 +108,8 @@ class LoopPart:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """The index of a checkpoint."""
+
     version: Literal[2]
     token: str
     """By which workers know that they have read the same file."""
@@ -105,6 +120,8 @@ class Record:
 
 
 class Writer:
+    """A checkpoint that is being written."""
+
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
 
@@ -138,7 +155,7 @@ class Writer:
 
 
 class Checkpoint:
-    """Raises one of UNREADABLE."""
+    """A checkpoint that is open for reading. Opening raises one of UNREADABLE."""
 
     def __init__(self, file: Path) -> None:
         self._archive = zipfile.ZipFile(file)

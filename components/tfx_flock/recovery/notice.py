@@ -12,9 +12,11 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import NoReturn
 
 from tfx_flock.compat import exit_handlers
-from tfx_flock.compat.patching import wrap
+from tfx_flock.compat.patching import wrapping
+from tfx_flock.compat.table import Patches
 from tfx_flock.processes.children import run_and_exit
 
 GRACE_SECONDS = 25.0
@@ -25,23 +27,38 @@ _Handler = Callable[[int, FrameType | None], object] | int | None
 _set_handler = signal.signal
 
 
-class Notice:
+class RestartNeeded(BaseException):
+    """Raised in place of an exit, in a process that no supervisor would start again."""
+
+
+class PreemptionNotice:
+    """The process's handler of SIGTERM, and its way of exiting to be restarted."""
+
     def __init__(self) -> None:
         self.is_given = False
-        self.has_upset_user_code = False
-        self.farewells: list[Callable[[], None]] = []
+        self.is_supervised = False
+        """Whether this process is one of ours, and so may be ended."""
+        self.exit_hooks: list[Callable[[], None]] = []
         """Called in order before the process exits."""
-        self._users: _Handler = signal.SIG_DFL
-        self._promises = 0
+        self._has_called_user_handler = False
+        self._user_handler: _Handler = signal.SIG_DFL
+        self._savers: list[object] = []
         self._pid: int | None = None
-        self._leaving = threading.Lock()
+        self._exiting = threading.Lock()
 
-    def listen(self) -> None:
-        self._pid = os.getpid()
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        def get_handler(original: Callable[[int], _Handler], number: int) -> _Handler:
+            return self._user_handler if original(number) == self._on_signal else original(number)
+
+        self._pid, self._user_handler = os.getpid(), signal.getsignal(signal.SIGTERM)
         self.listen_again()
-        wrap(signal, "signal", self._take_handler)
-        wrap(signal, "getsignal", lambda get, number: self._users if get(number) == self._on_signal else get(number))
-        os.register_at_fork(after_in_child=lambda: _set_handler(signal.SIGTERM, self._users))
+        os.register_at_fork(after_in_child=self._stop_listening)
+        try:
+            with wrapping(signal, "signal", self._set_user_handler), wrapping(signal, "getsignal", get_handler):
+                yield
+        finally:
+            self._stop_listening()
 
     def listen_again(self) -> None:
         """TensorFlow takes the signal when it joins a cluster, and does nothing with it."""
@@ -50,54 +67,66 @@ class Notice:
 
     @contextlib.contextmanager
     def awaited(self) -> Iterator[None]:
-        """Inside, the caller looks at `is_given`, and then saves and leaves."""
+        """Inside, the caller looks at `is_given`, and then saves and exits."""
         self.listen_again()
-        self.leave_if_upset()
-        self._promises += 1
+        self.exit_if_interrupted()
+        self._savers.append(None)
         try:
             yield
         finally:
-            self._promises -= 1
+            self._savers.pop()
 
-    def leave_if_upset(self) -> None:
-        if self.has_upset_user_code:
-            self.leave()
+    def exit_if_interrupted(self) -> None:
+        """Once the user's handler has run, what their code returns may be unfinished."""
+        if self._has_called_user_handler:
+            self.exit()
 
-    def leave(self) -> None:
+    def exit(self) -> NoReturn:
         """Ends the process, which its supervisor then starts again."""
-        if self.is_given and not self.has_upset_user_code and callable(self._users):
-            self.has_upset_user_code = True
+        if not self.is_supervised:
+            raise RestartNeeded
+        if self.is_given and not self._has_called_user_handler and callable(self._user_handler):
+            self._has_called_user_handler = True
             with contextlib.suppress(BaseException):
-                self._users(signal.SIGTERM, None)
+                self._user_handler(signal.SIGTERM, None)
         self._exit()
 
-    def _take_handler(self, original: Callable[[int, _Handler], _Handler], number: int, handler: _Handler) -> _Handler:
+    def _stop_listening(self) -> None:
+        if self._pid is not None:
+            self._pid = None
+            _set_handler(signal.SIGTERM, self._user_handler)
+
+    def _set_user_handler(self, original: Callable[..., _Handler], number: int, handler: _Handler) -> _Handler:
         if number != signal.SIGTERM or os.getpid() != self._pid:
             return original(number, handler)
-        previous, self._users = self._users, signal.SIG_DFL if handler == self._on_signal else handler
+        previous, self._user_handler = self._user_handler, signal.SIG_DFL if handler == self._on_signal else handler
         return previous
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self.is_given:
             return
-        self.is_given, users = True, self._users
-        timer = threading.Timer(GRACE_SECONDS if self._promises or users != signal.SIG_DFL else 0, self._exit)
+        self.is_given, handler = True, self._user_handler
+        timer = threading.Timer(GRACE_SECONDS if self._savers or handler != signal.SIG_DFL else 0, self._exit)
         timer.daemon = True
         timer.start()
-        if callable(users) and not self._promises:
-            self.has_upset_user_code = True
-            users(number, frame)
+        if callable(handler) and not self._savers:
+            self._has_called_user_handler = True
+            handler(number, frame)
 
-    def _exit(self) -> None:
-        def say_farewell() -> int:
-            for farewell in (*self.farewells, exit_handlers.run):
+    def _exit(self) -> NoReturn:
+        def run_hooks() -> int:
+            for hook in (*self.exit_hooks, exit_handlers.run):
                 with contextlib.suppress(Exception):
-                    farewell()
+                    hook()
             return EXIT_STATUS
 
-        with self._leaving:
-            run_and_exit(say_farewell)
+        self._exiting.acquire()
+        run_and_exit(run_hooks)
 
 
-NOTICE = Notice()
+NOTICE = PreemptionNotice()
 """A process has one handler for a signal."""
+
+
+def install(_patches: Patches) -> contextlib.AbstractContextManager[None]:
+    return NOTICE.listening()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -19,6 +20,7 @@ class Uploads:
     def __init__(self, is_nearby: bool, interval: float) -> None:
         self._is_nearby, self._waits = is_nearby, is_nearby or not interval
         self._thread = ThreadPoolExecutor(1, "upload")
+        self._lock = threading.Lock()
         self._futures: list[Future[None]] = []
 
     @property
@@ -51,9 +53,9 @@ class Uploads:
             except OSError as error:
                 logging.getLogger(__name__).warning("A checkpoint was not stored, and training goes on: %s", error)
 
-        with activity.resting():
+        with activity.resting(), self._lock:
             wait(self._futures[:-_MAX_WAITING])  # Or a slow store would fill the disk.
-        self._futures = [*self._futures[-_MAX_WAITING:], self._thread.submit(attempt)]
+            self._futures = [*self._futures[-_MAX_WAITING:], self._thread.submit(attempt)]
         if self._waits:
             self.finish()
 

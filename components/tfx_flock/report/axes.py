@@ -17,6 +17,8 @@ _MAX_TRIALS_FOR_IMPORTANCE = 1000
 
 @dataclass(frozen=True)
 class Axis:
+    """One hyperparameter's values as positions on a chart."""
+
     name: str
     positions: list[float | None]
     """One for each trial: the value, its logarithm, or its place in `labels`. None where it is inactive."""

@@ -16,6 +16,8 @@ _SHUTDOWN_SECONDS = 60
 
 @dataclass(frozen=True)
 class Cost:
+    """The machine time and money of one job."""
+
     machine_hours: dict[str, float]
     """By machine type."""
     training_share: float

@@ -21,6 +21,8 @@ _MAX_CAUSES = 20
 
 
 class LiveView:
+    """The progress display of one search."""
+
     def __init__(self, state: State, label: str, console: Console | None = None) -> None:
         self._reader = journal.Reader(state.journal)
         self._label = label

@@ -10,6 +10,8 @@ from tfx.types import standard_artifacts
 
 
 class SearchVisualization(visualizations.ArtifactVisualization):  # type: ignore[misc]
+    """The notebook view of a `tuner_results` artifact."""
+
     ARTIFACT_TYPE = standard_artifacts.TunerResults
 
     def display(self, artifact: types.Artifact) -> None:

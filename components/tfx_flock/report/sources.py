@@ -25,6 +25,8 @@ RESULTS = "tuner_results.json"
 
 @dataclass(frozen=True)
 class Found:
+    """A search that has been found and read."""
+
     title: str
     ledger: Ledger
     cost: cost.Cost | None = None

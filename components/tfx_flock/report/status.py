@@ -18,6 +18,8 @@ from tfx_flock.storage.signals import Signal
 
 @dataclass(frozen=True)
 class Training:
+    """The progress of a Trainer."""
+
     epoch: int
     epochs: int
     metrics: dict[str, float]

@@ -26,6 +26,8 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Best:
+    """The best trial so far."""
+
     trial_id: str
     score: float | None
     values: Values
@@ -33,6 +35,8 @@ class Best:
 
 @dataclass
 class Summary:
+    """The progress of a search."""
+
     objective: str
     direction: Direction
     trials: dict[str, int]

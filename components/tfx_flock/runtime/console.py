@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
-from tfx_flock.compat.patching import wrap
+from tfx_flock.compat.patching import Patch, patched, together, wrapping
+from tfx_flock.compat.table import Patches
 
 MAX_RELAYED = 20
 """Different messages from each process."""
@@ -22,21 +23,18 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getuse
 
 
 class NoDebugger(BaseException):
-    """Not an Exception, so that it fails the step, and not just one trial after another."""
+    """A `breakpoint()` in a replica. It is no Exception, so it fails the step and not one trial after another."""
 
 
-def refuse_breakpoints() -> None:
-    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
-        raise NoDebugger(
-            "This code runs in a process of its own, with no terminal for a debugger. "
-            "Pass backend=Local(in_process=True), or remove the breakpoint."
-        )
-
-    pdb.set_trace = refuse  # `breakpoint()` calls it, unless PYTHONBREAKPOINT names another debugger or none.
+def _refuse_breakpoint(*_args: object, **_kwargs: object) -> NoReturn:
+    raise NoDebugger(
+        "This code runs in a process of its own, with no terminal for a debugger. "
+        "Pass backend=Local(in_process=True), or remove the breakpoint."
+    )
 
 
-def relay_warnings(tell: Callable[[str, str], None], user_package: str) -> None:
-    """Calls `tell(name, text)` for each. Equal messages from several processes have one name.
+def install(_patches: Patches, tell: Callable[[str, str], None], user_package: str) -> Patch:
+    """Calls `tell(name, text)` for each warning. Equal messages from several processes have one name.
 
     Args:
         user_package: counts as the user's code even where it is installed among the libraries.
@@ -68,5 +66,9 @@ def relay_warnings(tell: Callable[[str, str], None], user_package: str) -> None:
         if is_users(filename) and "tfx_flock" not in filename.split(os.sep):
             relay(f"{os.path.basename(filename)}:{lineno}: {category.__name__}: {message}")
 
-    wrap(logging.Logger, "handle", handle)
-    wrap(warnings, "showwarning", show)
+    return together(
+        wrapping(logging.Logger, "handle", handle),
+        wrapping(warnings, "showwarning", show),
+        # `breakpoint()` calls it, unless PYTHONBREAKPOINT names another debugger or none.
+        patched(pdb, "set_trace", _refuse_breakpoint),
+    )

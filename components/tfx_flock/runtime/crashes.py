@@ -9,6 +9,8 @@ STEADY_SECONDS = 60.0
 
 
 class CrashLoop:
+    """A count of one process's crashes in quick succession."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock, self._started, self.count = clock, clock(), 0
 

@@ -18,6 +18,8 @@ CAUSE_SECONDS = 30.0
 
 @dataclass(frozen=True)
 class Observation:
+    """What a member can see of its gang."""
+
     joined: Mapping[int, Collection[str]]
     """The members that have joined each generation."""
     is_running: bool
@@ -28,35 +30,41 @@ class Observation:
 
 @dataclass(frozen=True)
 class Wait:
-    pass
+    """The decision to do nothing yet."""
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The decision to start this member's process."""
+
     generation: int
 
 
 @dataclass(frozen=True)
 class Rejoin:
-    """Stop the process if it runs, and then join this generation."""
+    """The decision to stop the process if it runs, and then to join this generation."""
 
     generation: int
 
 
 @dataclass(frozen=True)
 class Fail:
+    """The decision to fail the job."""
+
     missing: Sequence[str] = ()
     """The members that never came. If none, the restarts are used up."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """How often a gang may restart, and how long it waits for a member."""
+
     max_restarts: float = math.inf
     startup_timeout: float = math.inf
 
 
 class Gang:
-    """As one member sees it."""
+    """The processes that must start together, as one member sees them."""
 
     def __init__(self, me: str, members: Sequence[str], limits: Limits, clock: Callable[[], float]) -> None:
         self._me, self._members, self._limits, self._clock = me, members, limits, clock

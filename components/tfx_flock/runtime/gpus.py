@@ -11,8 +11,9 @@ from collections.abc import Mapping, Sequence
 from tfx_flock.backends.job import GPUS_VARIABLE
 from tfx_flock.cluster import NCCL_VARIABLE, REDUCTION_VARIABLE
 from tfx_flock.errors import JobError
+from tfx_flock.frameworks.tensorflow import imports, runtime
 from tfx_flock.processes import resources
-from tfx_flock.runtime import imports, logs
+from tfx_flock.runtime import logs
 from tfx_flock.runtime.program import PlanT
 from tfx_flock.runtime.supervision import Supervision
 from tfx_flock.storage.location import Location
@@ -44,10 +45,8 @@ def check(here: Supervision[PlanT]) -> None:
 
 def _probe() -> int:
     imports.preload()
-    import tensorflow as tf
-
-    if not tf.config.list_physical_devices("GPU"):
-        print(f"TensorFlow sees no GPU. {_why_not(tf.test.is_built_with_cuda())}")
+    if not runtime.has_gpu():
+        print(f"TensorFlow sees no GPU. {_why_not(runtime.is_built_for_gpus())}")
         return 1
     if os.environ.get(REDUCTION_VARIABLE) and not _can_load(_NCCL_PLUGIN):
         print(f"The Reduction Server needs {_NCCL_PLUGIN}. Install google-reduction-server in the image, or drop it.")

@@ -30,7 +30,10 @@ def tail(log: Location, characters: int = 2000) -> str:
 
 
 class Logs:
-    """On a cluster the files are written locally, echoed for the service's own log, and uploaded whole."""
+    """The logs of one replica's processes.
+
+    On a cluster the files are written locally, echoed for the service's own log, and uploaded whole.
+    """
 
     def __init__(self, target: Location, scratch: Path, is_remote: bool) -> None:
         self._target = target

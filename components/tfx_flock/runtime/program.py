@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import os
+import pkgutil
 import re
 import tempfile
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import threadpoolctl
 
-from tfx_flock.compat import exit_handlers
+from tfx_flock import frameworks
+from tfx_flock.compat import exit_handlers, table
 from tfx_flock.errors import FlockError, JobError
+from tfx_flock.frameworks.tensorflow import imports
 from tfx_flock.processes import activity
 from tfx_flock.recovery import notice
-from tfx_flock.runtime import imports, staging
+from tfx_flock.runtime import inherited, staging
 from tfx_flock.storage.invocation import Invocation, SearchPlan, TrainingPlan
 from tfx_flock.storage.location import BRIEF_SECONDS, is_local
 from tfx_flock.storage.run import Run
@@ -31,19 +35,10 @@ PlanT = TypeVar("PlanT", SearchPlan, TrainingPlan)
 Artifacts = dict[str, list["types.Artifact"]]
 
 _FAILURE = "failure.txt"
-# How TensorFlow words an error that began on another machine.
-_PEER_PHRASES = ("Collective ops is aborted", "coordination service", "Coordination service", "/job:")
-_PEER_ERRORS = (
-    "UnavailableError",
-    "AbortedError",
-    "CancelledError",
-    "DeadlineExceededError",
-    "PSUnavailableError",
-)
 
 
 class Ending(enum.IntEnum):
-    """Exit statuses that user code is unlikely to give. Any other means a crash."""
+    """The exit statuses of our processes, which user code is unlikely to give. Any other means a crash."""
 
     DONE = 80
     FAILED = 81
@@ -52,7 +47,7 @@ class Ending(enum.IntEnum):
     ON_NOTICE = notice.EXIT_STATUS
 
 
-class Stage(enum.Enum):
+class Milestone(enum.Enum):
     """How far a process has got, which its supervisor can see even once it is dead."""
 
     READY = "ready"
@@ -69,15 +64,6 @@ class Blamed(JobError):
         self.process = process
 
 
-def is_peer_error(text: str) -> bool:
-    """Whether a traceback ends in TensorFlow's news of another replica's trouble."""
-    final = text.rpartition("\ntensorflow.python.")[2] if "\ntensorflow.python." in text else ""
-    kind = final.partition(":")[0].rpartition(".")[2]
-    return "Collective ops is aborted" in final or (
-        kind in _PEER_ERRORS and any(phrase in final for phrase in (*_PEER_PHRASES, "ollective"))
-    )
-
-
 @dataclass(frozen=True)
 class Context(Generic[PlanT]):
     """What one process knows of its job."""
@@ -91,6 +77,12 @@ class Context(Generic[PlanT]):
     has_peers: bool = False
     staged: Path | None = None
     """The folder that holds this machine's copies of the artifacts that TensorFlow cannot reach."""
+    is_in_process: bool = False
+    """Whether this is the pipeline's own process."""
+
+    @functools.cached_property
+    def patches(self) -> table.Patches:
+        return table.Patches(self.run.say)
 
     def inputs(self) -> Artifacts:
         inputs = _parse(self.invocation.inputs)
@@ -110,10 +102,10 @@ class Context(Generic[PlanT]):
         is_ours = uri.startswith((str(self.scratch), str(self.staged or self.scratch)))
         return not is_local(uri) or not (self.invocation.is_remote or is_ours)
 
-    def reach(self, stage: Stage) -> None:
+    def reach(self, stage: Milestone) -> None:
         (self.scratch / stage.value).touch()
 
-    def has_reached(self, stage: Stage) -> bool:
+    def has_reached(self, stage: Milestone) -> bool:
         return (self.scratch / stage.value).exists()
 
     def fail(self, error: BaseException, message: str) -> None:
@@ -128,27 +120,33 @@ class Context(Generic[PlanT]):
         return (self.scratch / _FAILURE).read_text() if (self.scratch / _FAILURE).exists() else None
 
 
-class Program(Protocol[PlanT]):
-    """Its `run` imports what it needs, as nothing may import TensorFlow before the right Keras is chosen."""
+@dataclass(frozen=True)
+class Program:
+    """A function that takes a Context and `arguments`, and returns an Ending.
 
-    def run(self, context: Context[PlanT]) -> Ending: ...
+    It is named, as `MODULE:FUNCTION`, since nothing may import TensorFlow before the right Keras is chosen.
+    """
+
+    function: str
+    arguments: tuple[object, ...] = ()
 
 
-def execute(program: Program[PlanT], context: Context[PlanT]) -> int:
+def execute(program: Program, context: Context[PlanT]) -> int:
     """All that a new process does."""
     tempfile.tempdir = str(context.scratch)
     activity.show_in(context.scratch)
+    notice.NOTICE.is_supervised = True
     try:
         imports.preload()
         _settle_in(context)
-        ending = program.run(context)
+        ending: Ending = pkgutil.resolve_name(program.function)(context, *program.arguments)
     except BaseException as error:
         text = traceback.format_exc()
         with contextlib.suppress(OSError):  # The log may be on the disk that is full.
             print(text, flush=True)
         if notice.NOTICE.is_given:  # An error that the notice did not cause will come again.
-            notice.NOTICE.leave()
-        if context.has_peers and is_peer_error(text):
+            notice.NOTICE.exit()
+        if context.has_peers and frameworks.is_lost_peer(text):
             return Ending.PEER_LOST
         message = str(error) if isinstance(error, FlockError) and not error.__cause__ else text
         context.fail(error, message)
@@ -158,16 +156,14 @@ def execute(program: Program[PlanT], context: Context[PlanT]) -> int:
 
 
 def _settle_in(context: Context[PlanT]) -> None:
-    from tfx_flock.runtime import ambience, console
-
     if (threads := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()).isdigit():
         threadpoolctl.threadpool_limits(int(threads))  # NumPy read the variable before the fork.
     properties = context.invocation.properties
     source = properties.get("module_path") or properties.get("run_fn") or properties.get("tuner_fn") or ""
-    console.relay_warnings(context.run.within(0).announce, re.split(r"[.@]", str(source))[0] or "tfx_flock")
-    console.refuse_breakpoints()
-    if context.plan.ambience:
-        ambience.restore(context.plan.ambience)
+    package = re.split(r"[.@]", str(source))[0] or "tfx_flock"
+    context.patches.install(table.CONSOLE, context.run.within(0).announce, package)
+    if context.plan.inherited:
+        inherited.restore(context.plan.inherited, context.patches)
 
 
 def _parse(text: str) -> Artifacts:

@@ -22,7 +22,7 @@ def note_progress(place: Location, generation: int) -> None:
 
 
 class Rendezvous:
-    """`me` is also the name of this member's process."""
+    """One member's link to its gang. `me` is also the name of this member's process."""
 
     def __init__(
         self, supervision: Supervision[PlanT], place: Location, me: str, members: Sequence[str], limits: gang.Limits

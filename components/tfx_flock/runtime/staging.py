@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tfx_flock.errors import DataError
+from tfx_flock.frameworks.tensorflow import runtime
 from tfx_flock.storage.invocation import Plan
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import Run
@@ -25,11 +26,7 @@ _FILES_AT_ONCE = 10 * CONNECTIONS
 
 
 def is_needed(uri: str, environment: Mapping[str, str]) -> bool:
-    """TensorFlow's add-on for S3 does not count: it hangs after a fork, and garbles some reads."""
-    import tensorflow as tf
-
-    scheme = table.scheme_of(uri)
-    is_readable = scheme in ("", "gs") or (scheme != "s3" and scheme in tf.io.gfile.get_registered_schemes())
+    is_readable = runtime.can_read(table.scheme_of(uri))
     return not is_readable and environment.get(VARIABLE, "").strip().lower() not in ("0", "false", "no", "off")
 
 

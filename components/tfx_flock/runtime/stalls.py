@@ -22,7 +22,7 @@ _SAMPLES = 4
 
 
 class Idleness:
-    """No I/O, and an injected clock."""
+    """How long a process has done no work. No I/O, and an injected clock."""
 
     def __init__(self, period: float, clock: Callable[[], float]) -> None:
         self._period, self._clock = period, clock

@@ -15,7 +15,7 @@ from tfx_flock.cluster import Cluster
 from tfx_flock.processes.children import Children, Environment, Exit
 from tfx_flock.recovery import notice
 from tfx_flock.runtime import logs, program
-from tfx_flock.runtime.program import Context, PlanT, Program, Stage
+from tfx_flock.runtime.program import Context, Milestone, PlanT, Program
 from tfx_flock.storage.invocation import Invocation
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.polling import EXPECTANT_SECONDS, QUIET_SECONDS, Backoff
@@ -31,10 +31,12 @@ class Aborted(Exception):
 
 
 class Superseded(Exception):
-    """This replica was given up for lost, as after a partition, and its replacement has the job now."""
+    """The news that this replica was given up for lost, as after a partition, and has been replaced."""
 
 
 class Supervision(Generic[PlanT]):
+    """One replica's child processes, logs and signals."""
+
     def __init__(self, run: Run, invocation: Invocation, plan: PlanT, cluster: Cluster, scratch: Path) -> None:
         self.run, self.invocation, self.cluster, self.scratch = run, invocation, cluster, scratch
         self.plan: PlanT = plan
@@ -69,7 +71,7 @@ class Supervision(Generic[PlanT]):
             while self.cluster.size > 1 and time.monotonic() < deadline and self._signals_now().present - {"chief"}:
                 looks.sleep()
 
-    def start(self, name: str, what: Program[PlanT], env: Environment, *, has_peers: bool = False) -> int:
+    def start(self, name: str, what: Program, env: Environment, *, has_peers: bool = False) -> int:
         """Starts a process with an empty scratch folder, and returns its id."""
         if name in self._contexts:
             shutil.rmtree(self._contexts[name].scratch, ignore_errors=True)
@@ -89,7 +91,7 @@ class Supervision(Generic[PlanT]):
     def scratch_of(self, name: str) -> Path:
         return self._contexts[name].scratch
 
-    def has_reached(self, name: str, stage: Stage) -> bool:
+    def has_reached(self, name: str, stage: Milestone) -> bool:
         return self._contexts[name].has_reached(stage)
 
     def end_of_log(self, name: str) -> str:

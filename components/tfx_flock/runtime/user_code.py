@@ -45,6 +45,8 @@ def load(context: Context[PlanT], name: str) -> tuple[ModuleType, str]:
 
 @dataclass(frozen=True)
 class Function:
+    """The user's `tuner_fn` or `run_fn`."""
+
     call: Callable[[object], object]
     code: str
     """A digest of its module and of the neighbours that it has imported."""

@@ -17,6 +17,8 @@ from tfx_flock.settings.work import Search
 
 @dataclass
 class _Climb:
+    """One trial's way up the rungs."""
+
     fit: str = ""
     best: float = math.inf
     """In that fit, as keras-tuner scores a fit by its best epoch. Lower is better."""

@@ -48,6 +48,8 @@ class Forest:
 
 
 class Auto(Sampler):
+    """The sampler `"auto"`."""
+
     def __init__(self, oracle: keras_tuner.Oracle) -> None:
         check_replaceable(oracle)
         super().__init__(oracle)

@@ -20,7 +20,7 @@ _NUDGES = 100
 
 
 class Coverage:
-    """Follows the trials of `oracle`. `options` gives each hyperparameter's values, in the order to try them."""
+    """The points that `oracle` has tried. `options` gives each hyperparameter's values, in the order to try them."""
 
     def __init__(self, oracle: keras_tuner.Oracle, options: Options = lambda hp: list(space.every_value(hp))) -> None:
         self._oracle, self._options = oracle, options

@@ -22,7 +22,7 @@ _MAX_LEVELS = 256
 
 
 class Cube:
-    """Each hyperparameter is one axis, on the scale that it is sampled on."""
+    """A space as the unit cube. Each hyperparameter is one axis, on the scale that it is sampled on."""
 
     def __init__(self, hps: Sequence[HyperParameter]) -> None:
         self.hps = list(hps)
@@ -59,6 +59,8 @@ class Cube:
 
 
 class _Axis:
+    """One hyperparameter as numbers from 0 to 1."""
+
     def __init__(self, hp: HyperParameter) -> None:
         self.hp = hp
         is_number = isinstance(hp, hp_types.Int | hp_types.Float)

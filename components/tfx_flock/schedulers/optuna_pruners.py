@@ -29,7 +29,10 @@ def users(inner: Scheduler, oracle: keras_tuner.Oracle, search: Search) -> Sched
 
 
 class OptunaPruning(Pruning):
-    """Each stage has a study of its own, since a pruner compares whatever was reported for one step."""
+    """An Optuna pruner.
+
+    Each stage has a study of its own, since a pruner compares whatever was reported for one step.
+    """
 
     def __init__(
         self,

@@ -62,7 +62,10 @@ def users(oracle: keras_tuner.Oracle, name: str) -> Sampler:
 
 
 class OptunaSampler(Sampler):
-    """`make` gives the sampler for a seed. One that `is_stateless` needs only past results to carry on."""
+    """An Optuna sampler.
+
+    `make` gives the sampler for a seed. One that `is_stateless` needs only past results to carry on.
+    """
 
     def __init__(
         self, oracle: keras_tuner.Oracle, make: Callable[[int], optuna.samplers.BaseSampler], is_stateless: bool = False

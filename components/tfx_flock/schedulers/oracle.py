@@ -25,11 +25,11 @@ from tfx_flock.search.space import Space, Values
 
 
 class _Unreadable(Exception):
-    pass
+    """A declared hyperparameter that the coordinator cannot read."""
 
 
 class OracleScheduler:
-    """It stops no trial. Nothing else may change `oracle` afterwards."""
+    """The scheduler around the user's oracle. It stops no trial. Nothing else may change `oracle` afterwards."""
 
     def __init__(
         self, oracle: keras_tuner.Oracle, sampler: Sampler, first: FirstPoints, warm_start: WarmStart, keeps_files: bool

@@ -18,6 +18,8 @@ from tfx_flock.settings.work import Search
 
 
 class Pruning(abc.ABC):
+    """The base of all pruners."""
+
     def __init__(self, inner: Scheduler, oracle: keras_tuner.Oracle, search: Search) -> None:
         self.objective, self.rungs = inner.describe().objective, Rungs.of(search)
         if isinstance(oracle, keras_tuner.oracles.HyperbandOracle):

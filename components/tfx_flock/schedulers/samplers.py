@@ -117,6 +117,8 @@ class Stateful(Sampler):
 
 
 class Hyperband(Stateful):
+    """The stock Hyperband oracle, which also says whose weights are no longer needed."""
+
     def __init__(self, oracle: keras_tuner.Oracle) -> None:
         super().__init__(oracle)
         self._holding: set[str] = set()
@@ -146,7 +148,7 @@ class Grid(Sampler):
 
 
 class Random(Sampler):
-    """Stock random search gives up after 20 repeats in a row. This then takes the points that are left."""
+    """The stock random search, which gives up after 20 repeats in a row. This then takes the points that are left."""
 
     def __init__(self, oracle: keras_tuner.Oracle) -> None:
         super().__init__(oracle)
@@ -158,7 +160,7 @@ class Random(Sampler):
 
 
 class Bayesian(Random):
-    """The stock model may choose the same point again and again."""
+    """The stock Bayesian search, kept from choosing the same point again."""
 
     def suggest(self, trial_id: str) -> Values | None:
         return self._coverage.untried(Sampler.suggest(self, trial_id))

@@ -16,7 +16,10 @@ _RESULT_COLUMNS = {"trial_id", "score"}
 
 
 class WarmStart:
-    """Of `points`, best first, the first `count` that fit the space. `pruned` follow them, and are only learnt from."""
+    """The points of an earlier search.
+
+    Of `points`, best first, the first `count` that fit the space. `pruned` follow them, and are only learnt from.
+    """
 
     def __init__(
         self, points: Sequence[Values] = (), count: int = 0, space_may_grow: bool = False, pruned: Sequence[Values] = ()

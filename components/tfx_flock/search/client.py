@@ -32,7 +32,7 @@ _FINAL_CODES = {
 
 
 class Unreachable(FlockError):
-    pass
+    """The error for a coordinator that has not answered in time."""
 
 
 class Refused(FlockError):
@@ -40,6 +40,8 @@ class Refused(FlockError):
 
 
 class Client:
+    """A worker's connection to the coordinator."""
+
     def __init__(
         self, address: str, token: str, patience: float, gives_up: Callable[[], bool] = bool, lease: float = 60
     ) -> None:

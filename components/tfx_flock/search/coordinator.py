@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tfx_flock.search import confirming, events, messages, podium
+from tfx_flock.search import confirming, events, messages, top_trials
 from tfx_flock.search.events import EndReason, Event, Outcome, TrialStatus
 from tfx_flock.search.ledger import Ledger, Trial
 from tfx_flock.search.resuming import InheritedSpace
@@ -38,6 +38,8 @@ def heartbeat_interval(workers: int, lease_timeout: float) -> float:
 
 @dataclass(frozen=True)
 class Rules:
+    """The limits of one search, from `Search` and from the user's tuner."""
+
     search: Search
     max_retries: int = 0
     max_consecutive_errors: int | None = 3
@@ -58,11 +60,15 @@ class FailureLimit:
 
 @dataclass
 class _Hold:
+    """The time that a trial has waited for the store."""
+
     until: float = 0.0
     seconds: float = 0.0
 
 
 class Coordinator:
+    """The state machine of a search."""
+
     def __init__(
         self,
         history: Sequence[Event],
@@ -113,7 +119,7 @@ class Coordinator:
         if isinstance(event, events.Settled):
             self._declared_so_far.pop(event.trial, None)
             if self.rules.search.keep_best and not self.rules.has_own_ranking and event.trial in self.ledger.weights:
-                for trial in podium.displaced(self.ledger, self.rules.search):
+                for trial in top_trials.displaced(self.ledger, self.rules.search):
                     self.record(events.Displaced(trial=trial))
             self._check_results(event.status in (TrialStatus.FAILED, TrialStatus.DIVERGED))
 
@@ -164,10 +170,12 @@ class Coordinator:
         # It could not be a finalist otherwise.
         return Decision.CONTINUE if self.rules.search.confirm and trial is self.ledger.incumbent else decision
 
-    def can_place(self, request: messages.Rank) -> bool:
+    def is_among_best(self, request: messages.Rank) -> bool:
         if (trial := self._held(request)) is None:
             return False
-        return self.rules.has_own_ranking or podium.can_place(self.ledger, self.rules.search, trial, request.score)
+        return self.rules.has_own_ranking or top_trials.is_among_best(
+            self.ledger, self.rules.search, trial, request.score
+        )
 
     def save(self, request: messages.Save) -> None:
         if trial := self._held(request):

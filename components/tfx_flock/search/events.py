@@ -16,6 +16,8 @@ Direction = Literal["min", "max"]
 
 
 class TrialStatus(str, enum.Enum):
+    """Where a trial stands."""
+
     WAITING = "waiting"
     RUNNING = "running"
     COMPLETED = "completed"
@@ -51,6 +53,8 @@ class Outcome(str, enum.Enum):
 
 
 class EndReason(str, enum.Enum):
+    """Why a search has ended."""
+
     COMPLETED = "completed"
     TIMEOUT = "timeout"
     TARGET_SCORE = "target_score"
@@ -65,6 +69,8 @@ class EndReason(str, enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Objective:
+    """What a search optimises, and in which direction."""
+
     name: str
     direction: Direction
     parts: dict[str, Direction]
@@ -86,6 +92,8 @@ class Signature:
 
 @dataclass(frozen=True, slots=True)
 class Report:
+    """The metrics that a trial has given keras-tuner for one step."""
+
     step: int
     metrics: dict[str, float]
 
@@ -106,6 +114,8 @@ class Standing:
 
 @dataclass(slots=True, kw_only=True)
 class _Event:
+    """The base of all events."""
+
     KIND: ClassVar[str]
     time: float = 0.0
 
@@ -132,6 +142,8 @@ class Opened(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class Proposed(_Event):
+    """A new trial, with its values."""
+
     KIND = "proposed"
     trial: str
     values: Values
@@ -148,6 +160,8 @@ class Proposed(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class Started(_Event):
+    """A worker has begun an attempt at a trial."""
+
     KIND = "started"
     trial: str
     attempt: int
@@ -156,6 +170,8 @@ class Started(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class Declared(_Event):
+    """A running trial has declared hyperparameters."""
+
     KIND = "declared"
     trial: str
     declarations: Space
@@ -164,6 +180,8 @@ class Declared(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class Progressed(_Event):
+    """A trial has reported its objective."""
+
     KIND = "progress"
     trial: str
     step: int
@@ -197,6 +215,8 @@ class Measured(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class Saved(_Event):
+    """A trial has stored a checkpoint."""
+
     KIND = "saved"
     trial: str
     checkpoint: str
@@ -246,6 +266,8 @@ class Settled(_Event):
 
 @dataclass(slots=True, kw_only=True)
 class Ended(_Event):
+    """The search has ended."""
+
     KIND = "ended"
     reason: EndReason
     error: str | None

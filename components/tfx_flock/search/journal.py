@@ -38,11 +38,13 @@ class Deposed(JournalError):
 
 
 class _Damaged(Exception):
-    pass
+    """A journal file that cannot be read whole."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Batch:
+    """The events of one write."""
+
     events: list[Event]
     after: tuple[str, int] | None
     """In a writer's first batch: the previous writer, and how many of its batches count."""
@@ -50,6 +52,8 @@ class _Batch:
 
 @dataclass
 class Contents:
+    """All that a journal holds."""
+
     events: list[Event] = field(default_factory=list)
     tip: tuple[str, int] | None = None
     """The last writer, and how many of its batches count."""

@@ -16,6 +16,8 @@ from tfx_flock.search.space import Space, Values
 
 @dataclass(slots=True)
 class Attempt:
+    """One worker's try at a trial."""
+
     worker: str
     started: float
     ended: float | None = None
@@ -26,6 +28,8 @@ class Attempt:
 
 @dataclass(slots=True)
 class Trial:
+    """One point of the space, with its attempts and its result."""
+
     id: str
     number: int
     """Its place in the order of proposal, from 0."""
@@ -68,7 +72,7 @@ class Trial:
 
 
 class Ledger:
-    """Its first event is an `Opened`."""
+    """The state that a search's events add up to. Its first event is an `Opened`."""
 
     opened: events.Opened
     """The latest one."""

@@ -34,11 +34,13 @@ def slot_of(worker: str) -> str:
 
 @dataclass(frozen=True)
 class Nothing:
-    pass
+    """An empty reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assignment:
+    """A trial for a worker to run."""
+
     answer: Literal["trial"]
     trial: str
     attempt: int
@@ -53,26 +55,36 @@ class Assignment:
 
 @dataclass(frozen=True)
 class NoTrial:
+    """What a worker is to do when there is no trial for it."""
+
     answer: Literal["wait", "stop", "retire"]
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The reply to `Progress`."""
+
     decision: Decision
 
 
 @dataclass(frozen=True)
-class Placing:
-    is_possible: bool
+class Ranking:
+    """The reply to `Rank`."""
+
+    is_among_best: bool
 
 
 @dataclass(frozen=True)
 class Receipt:
+    """The reply to `Finish`."""
+
     accepted: bool
 
 
 @dataclass(frozen=True)
-class Orders:
+class HeartbeatReply:
+    """The reply to `Heartbeat`."""
+
     revoked: list[str]
     """Workers to kill, as the trial that they run is void."""
     interval: float
@@ -80,6 +92,8 @@ class Orders:
 
 @dataclass(frozen=True, kw_only=True)
 class TrialView:
+    """A trial as the user's tuner may see it."""
+
     trial: str
     status: TrialStatus
     values: Values
@@ -92,12 +106,14 @@ class TrialView:
 
 @dataclass(frozen=True)
 class TrialViews:
+    """The reply to `GetTrials`."""
+
     space: Space
     trials: list[TrialView]
 
 
 class Request(Generic[Reply]):
-    """Every request is safe to repeat."""
+    """A message from a worker, with the type of its reply. Each is safe to repeat."""
 
     METHOD: ClassVar[str]
 
@@ -106,7 +122,9 @@ class Request(Generic[Reply]):
         return cast(type[Reply], get_args(vars(cls)["__orig_bases__"][-1])[0])
 
 
-class Line(Protocol):
+class Connection(Protocol):
+    """Whatever carries requests to the coordinator."""
+
     def call(self, request: Request[Reply]) -> Reply: ...
 
 
@@ -118,9 +136,16 @@ class Lease:
     trial: str
     attempt: int
 
+    @property
+    def fields(self) -> tuple[str, str, int]:
+        """The first arguments of a request under this lease."""
+        return self.worker, self.trial, self.attempt
+
 
 @dataclass(frozen=True)
 class Ask(Request[Assignment | NoTrial]):
+    """A request for the next trial."""
+
     METHOD = "ask"
     worker: WorkerId
     known_space: Count
@@ -138,6 +163,8 @@ class LowerLimit(Request[Nothing]):
 
 @dataclass(frozen=True)
 class Declare(Lease, Request[Nothing]):
+    """The hyperparameters that a trial has declared beyond those that it was given."""
+
     METHOD = "declare"
     declarations: Space
     is_complete: bool = True
@@ -146,6 +173,8 @@ class Declare(Lease, Request[Nothing]):
 
 @dataclass(frozen=True)
 class Progress(Lease, Request[Verdict]):
+    """A trial's value at one point of its training."""
+
     METHOD = "progress"
     step: Count
     value: float | None
@@ -157,8 +186,8 @@ class Progress(Lease, Request[Verdict]):
 
 
 @dataclass(frozen=True)
-class Rank(Lease, Request[Placing]):
-    """Asks whether a trial that ends with this score should upload its weights."""
+class Rank(Lease, Request[Ranking]):
+    """The question whether a trial that ends with this score should upload its weights."""
 
     METHOD = "rank"
     score: float
@@ -166,6 +195,8 @@ class Rank(Lease, Request[Placing]):
 
 @dataclass(frozen=True)
 class Save(Lease, Request[Nothing]):
+    """The news that a trial has stored a checkpoint."""
+
     METHOD = "saved"
     checkpoint: CheckpointName
 
@@ -178,6 +209,8 @@ def _from_a_worker(outcome: Outcome) -> Outcome:
 
 @dataclass(frozen=True)
 class Finish(Lease, Request[Receipt]):
+    """The result of an attempt."""
+
     METHOD = "finish"
     outcome: Annotated[Outcome, AfterValidator(_from_a_worker)]
     values: Values | None = None
@@ -189,7 +222,9 @@ class Finish(Lease, Request[Receipt]):
 
 
 @dataclass(frozen=True)
-class Heartbeat(Request[Orders]):
+class Heartbeat(Request[HeartbeatReply]):
+    """The news of which workers on a machine are alive."""
+
     METHOD = "heartbeat"
     alive: list[WorkerId]
     dead: dict[WorkerId, str]
@@ -200,7 +235,9 @@ class Heartbeat(Request[Orders]):
 
 
 @dataclass(frozen=True)
-class Look(Request[TrialViews]):
+class GetTrials(Request[TrialViews]):
+    """A request for one trial, the best few, or all."""
+
     METHOD = "trials"
     trial: str | None = None
     best: Count = 0
@@ -209,6 +246,8 @@ class Look(Request[TrialViews]):
 
 @dataclass(frozen=True)
 class Leave(Request[Nothing]):
+    """The news that a worker is exiting."""
+
     METHOD = "leave"
     worker: WorkerId
 
@@ -222,5 +261,5 @@ class Conclude(Request[Nothing]):
     """The config of the best hyperparameters, if the user's tuner chooses them itself."""
 
 
-Call = Ask | LowerLimit | Declare | Progress | Rank | Save | Finish | Heartbeat | Look | Leave | Conclude
+Call = Ask | LowerLimit | Declare | Progress | Rank | Save | Finish | Heartbeat | GetTrials | Leave | Conclude
 REQUESTS: tuple[type[Call], ...] = get_args(Call)

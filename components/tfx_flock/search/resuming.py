@@ -59,7 +59,7 @@ def doubts(history: Sequence[Event], run: str, code: str | None, config: str | N
 
 
 class InheritedSpace:
-    """Hyperparameters that trials of earlier runs declared. Only a trial can show that one has changed."""
+    """The hyperparameters that trials of earlier runs declared. Only a trial can show that one has changed."""
 
     def __init__(self, history: Sequence[Event], opened: events.Opened) -> None:
         definitions: dict[str, set[str]] = defaultdict(set)

@@ -13,6 +13,8 @@ _RUNGS_IN_A_SHORT_FIT = 3
 
 @dataclass(frozen=True)
 class Rungs:
+    """The positions at which a pruner may stop a trial."""
+
     first: float | None
     factor: int
 

@@ -21,6 +21,8 @@ class Decision(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Description:
+    """What the journal records of a scheduler."""
+
     oracle: str
     objective: Objective
     space: Space
@@ -29,7 +31,7 @@ class Description:
 
 
 class Scheduler(Protocol):
-    """One thread makes every call but `on_progress`, and those calls may be slow.
+    """The source of a search's decisions. One thread makes every call but `on_progress`, and those calls may be slow.
 
     tests/unit/test_schedulers.py holds each scheduler to these rules.
     """

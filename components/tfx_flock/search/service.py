@@ -16,18 +16,18 @@ from typing_extensions import assert_never
 from tfx_flock.errors import JobError
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.search import messages
-from tfx_flock.search.agenda import work_through
 from tfx_flock.search.coordinator import HOLD_SECONDS
 from tfx_flock.search.events import EndReason
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.messages import Assignment, Nothing, NoTrial
+from tfx_flock.search.scheduler_queue import make_calls
 from tfx_flock.search.session import Session
 
 Publish = Callable[[JsonObject | None], None]
 """Writes the outputs, given the best hyperparameters if the user's tuner has chosen them."""
 
 _TICK_SECONDS = 0.2
-_FAREWELL_SECONDS = 10.0
+_EXIT_SECONDS = 10.0
 _MISSED_HEARTBEATS = 3
 _POLL_SECONDS = 0.05
 _PROBES_PER_TIMEOUT = 10
@@ -41,17 +41,17 @@ class Service:
     """One search's requests, whatever carries them.
 
     Args:
-        closer: the slot of the worker that runs the user's code after the last trial, if there is any such code.
+        finalizer: the slot of the worker that runs the user's code after the last trial, if there is any such code.
     """
 
     def __init__(
         self,
         session: Session,
         publish: Publish,
-        closer: str | None = None,
+        finalizer: str | None = None,
         make_thread: Callable[[str], Executor] = _own_thread,
     ) -> None:
-        self._session, self._publish, self._closer = session, publish, closer
+        self._session, self._publish, self._finalizer = session, publish, finalizer
         self._coordinator, self._ledger = session.coordinator, session.coordinator.ledger
         self._scheduler_thread, self._journal_thread = make_thread("scheduler"), make_thread("journal")
         self._idle: dict[str, asyncio.Future[None]] = {}
@@ -94,7 +94,7 @@ class Service:
             case messages.Progress():
                 return messages.Verdict(coordinator.progress(request))
             case messages.Rank():
-                return messages.Placing(coordinator.can_place(request))
+                return messages.Ranking(coordinator.is_among_best(request))
             case messages.Finish():
                 accepted = coordinator.finish(request)
                 self._changed()
@@ -105,9 +105,9 @@ class Service:
                 coordinator.hold(request.held_up)
                 if request.dead:
                     self._changed()
-                return messages.Orders(revoked, coordinator.heartbeat_interval)
-            case messages.Look():
-                return await self._look(request)
+                return messages.HeartbeatReply(revoked, coordinator.heartbeat_interval)
+            case messages.GetTrials():
+                return await self._get_trials(request)
             case messages.LowerLimit():
                 coordinator.lower_limit(request.max_trials)
             case messages.Declare():
@@ -127,12 +127,12 @@ class Service:
         return Nothing()
 
     async def _lead(self) -> None:
-        loop, agenda = asyncio.get_running_loop(), self._session.agenda
+        loop, queue = asyncio.get_running_loop(), self._session.queue
         while True:
             self._scheduler_wanted.clear()
-            if questions := agenda.next_questions(len(self._idle)):
-                for event, seconds in await loop.run_in_executor(self._scheduler_thread, work_through, questions):
-                    agenda.done(event, seconds)
+            if calls := queue.next_calls(len(self._idle)):
+                for event, seconds in await loop.run_in_executor(self._scheduler_thread, make_calls, calls):
+                    queue.done(event, seconds)
                 self._dispatch()
             elif self._ledger.ended:
                 break
@@ -140,14 +140,18 @@ class Service:
                 self._dispatch()  # The finalists may have been set to run again.
                 await self._scheduler_wanted.wait()
         await self._durable()
-        best = await self._wait_for_closer(self._closer) if self._closer and not self._coordinator.failure() else None
+        best = (
+            await self._wait_for_finalizer(self._finalizer)
+            if self._finalizer and not self._coordinator.failure()
+            else None
+        )
         await loop.run_in_executor(self._scheduler_thread, self._publish, best)
         self._published.set()
         self._release()
         await self._see_workers_out()
         await loop.run_in_executor(self._scheduler_thread, self._session.close)
 
-    async def _wait_for_closer(self, slot: str) -> JsonObject | None:
+    async def _wait_for_finalizer(self, slot: str) -> JsonObject | None:
         self._release()
         now, patience = asyncio.get_running_loop().time, self._coordinator.rules.search.startup_timeout
         heard = now()
@@ -161,7 +165,7 @@ class Service:
 
     async def _see_workers_out(self) -> None:
         coordinator, now = self._coordinator, asyncio.get_running_loop().time
-        deadline, within = now() + _FAREWELL_SECONDS, _MISSED_HEARTBEATS * max(1.0, coordinator.heartbeat_interval)
+        deadline, within = now() + _EXIT_SECONDS, _MISSED_HEARTBEATS * max(1.0, coordinator.heartbeat_interval)
         while now() < deadline and not all(map(coordinator.is_revoked, coordinator.workers.present(within))):
             self._someone_left.clear()
             with contextlib.suppress(asyncio.TimeoutError):
@@ -260,7 +264,7 @@ class Service:
             declare=self._coordinator.awaits_space,
         )
 
-    async def _look(self, request: messages.Look) -> messages.TrialViews:
+    async def _get_trials(self, request: messages.GetTrials) -> messages.TrialViews:
         # The result that this worker has just delivered should be in the answer.
         ledger, now = self._ledger, asyncio.get_running_loop().time
         pending, deadline = set(ledger.unsettled), now() + messages.LONG_POLL_SECONDS

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from tfx_flock.errors import JournalError
 from tfx_flock.search import events, journal, resuming
-from tfx_flock.search.agenda import Agenda
 from tfx_flock.search.coordinator import Coordinator, Rules
 from tfx_flock.search.events import Event
 from tfx_flock.search.messages import Lease
 from tfx_flock.search.scheduler import Scheduler
+from tfx_flock.search.scheduler_queue import SchedulerQueue
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import State
 from tfx_flock.storage.stores.base import CONNECTIONS
@@ -38,7 +38,7 @@ def steady_clock() -> Callable[[], float]:
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class RunInfo:
     """What the journal records of a run, beside what the scheduler knows."""
 
     run: str
@@ -60,35 +60,35 @@ class Session:
         state: State,
         scheduler: Scheduler,
         rules: Rules,
-        circumstances: Circumstances,
+        run_info: RunInfo,
         clock: Callable[[], float] | None = None,
     ) -> None:
         self.scheduler = scheduler
         self._files = state.trial_files
-        self._janitor = ThreadPoolExecutor(1 if state.place.is_nearby else CONNECTIONS - 2)
+        self._deleter = ThreadPoolExecutor(1 if state.place.is_nearby else CONNECTIONS - 2)
         about = scheduler.describe()
-        signature = events.Signature(about.oracle, about.objective, about.space, circumstances.data)
+        signature = events.Signature(about.oracle, about.objective, about.space, run_info.data)
         reader = journal.Reader(state.journal)
         _check(reader.read(), signature, state)
-        self._writer = journal.Writer(reader, circumstances.run, self._discard)
+        self._writer = journal.Writer(reader, run_info.run, self._discard)
         history = self._writer.inherited
         _check(history, signature, state)
-        history.warnings += resuming.doubts(history.events, circumstances.run, circumstances.code, circumstances.config)
+        history.warnings += resuming.doubts(history.events, run_info.run, run_info.code, run_info.config)
         scheduler.replay(list(events.without_repeats(history.events)))
         opened = events.Opened(
-            run=circumstances.run,
+            run=run_info.run,
             signature=signature,
             seed=scheduler.describe().seed,
             max_trials=about.max_trials,
-            workers=circumstances.workers,
+            workers=run_info.workers,
             workers_per_trial=rules.search.workers_per_trial,
             timeout=rules.search.timeout,
-            config=circumstances.config,
-            code=circumstances.code,
+            config=run_info.config,
+            code=run_info.code,
             warnings=history.warnings,
         )
         self.coordinator = Coordinator(history.events, opened, rules, scheduler, clock or steady_clock())
-        self.agenda = Agenda(self.coordinator, scheduler)
+        self.queue = SchedulerQueue(self.coordinator, scheduler)
         ledger = self.coordinator.ledger
         self._kept = {t.id: t.checkpoint for t in ledger.trials_and_repeats() if t.checkpoint}
         self._weights, self._journal, self._length = dict(ledger.weights), state.journal, len(history.events)
@@ -125,7 +125,7 @@ class Session:
             is_ours = trial is not None and int(match["attempt"]) <= len(trial.attempts)
             if trial and is_ours and match[0] not in (trial.checkpoint, self._weights.get(trial.id)):
                 self._discard(self._files / match[0])
-        self._janitor.shutdown()
+        self._deleter.shutdown()
 
     def _keep(self, trial_id: str, checkpoint: str | None) -> None:
         previous = self._kept.pop(trial_id, None)
@@ -135,7 +135,7 @@ class Session:
             self._discard(self._files / previous)
 
     def _discard(self, place: Location) -> None:
-        self._janitor.submit(place.within(0).delete)
+        self._deleter.submit(place.within(0).delete)
 
 
 def _check(contents: journal.Contents, signature: events.Signature, state: State) -> None:

@@ -12,23 +12,31 @@ Values = JsonObject
 
 @dataclass(frozen=True)
 class _Parent:
+    """The hyperparameter and values that a condition tests."""
+
     name: str
     values: list[Json]
 
 
 @dataclass(frozen=True)
 class _Condition:
+    """A condition under which a hyperparameter is active."""
+
     config: _Parent
 
 
 @dataclass(frozen=True)
 class _Place:
+    """A hyperparameter's name and conditions, which identify it."""
+
     name: str
     conditions: list[_Condition]
 
 
 @dataclass(frozen=True, slots=True)
 class Declaration:
+    """The definition of one hyperparameter."""
+
     class_name: str
     config: JsonObject
 

@@ -8,6 +8,8 @@ from tfx_flock.search.messages import slot_of
 
 
 class Workers:
+    """The workers that a coordinator knows of."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._heard: dict[str, float] = {}

@@ -17,6 +17,8 @@ _Price = Annotated[float, between(0, 1e9)]
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSettings(Settings):
+    """The base of every backend's settings."""
+
     ADDRESS: ClassVar[tuple[str, ...]] = ()
     """The optional settings that are needed to find a job again."""
 

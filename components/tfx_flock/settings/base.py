@@ -69,6 +69,8 @@ def parse_object(text: str, what: str) -> dict[str, object]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The base of all settings, which are frozen and are checked when made."""
+
     def __post_init__(self) -> None:
         for name, hint in _hints(self.__class__).items():
             # A copy, so that later changes to the user's dict cannot reach a checked setting.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from tfx_flock.jsonable import Json, JsonObject
 from tfx_flock.settings.work import Replicas, Search
@@ -14,6 +16,8 @@ Kind = Literal["tuner", "trainer"]
 
 @dataclass(frozen=True)
 class KerasSettings:
+    """The process-wide settings of one Keras."""
+
     policy: str
     floatx: str
     epsilon: float
@@ -22,13 +26,15 @@ class KerasSettings:
 
 @dataclass(frozen=True)
 class FlagValue:
+    """The value of one absl flag."""
+
     value: Json = None
     text: str | None = None
     """As on a command line, where the value is not JSON."""
 
 
 @dataclass(frozen=True)
-class Ambience:
+class InheritedSettings:
     """Process-wide settings that user code would inherit from the runner under stock TFX."""
 
     log_levels: dict[str, int]
@@ -41,9 +47,11 @@ class Ambience:
 
 @dataclass(frozen=True, kw_only=True)
 class _Plan:
+    """What the plans of both components have."""
+
     frozen_after: float
     """How long a stopped process may stay so before it is killed."""
-    ambience: Ambience | None = None
+    inherited: Annotated[InheritedSettings | None, Field(alias="ambience")] = None
     staged_inputs: list[str] = field(default_factory=list)
     """The URIs that TensorFlow cannot read, and that user code therefore gets as copies on its machine."""
     staged_outputs: list[str] = field(default_factory=list)
@@ -51,6 +59,8 @@ class _Plan:
 
 @dataclass(frozen=True, kw_only=True)
 class SearchPlan(_Plan):
+    """The settings of a Tuner's job."""
+
     search: str
     parallel_trials: int
     per_replica: int
@@ -67,6 +77,8 @@ class SearchPlan(_Plan):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingPlan(_Plan):
+    """The settings of a Trainer's job."""
+
     replicas: str
     borrows_evaluator: bool
     needs_eval_fn: bool
@@ -86,6 +98,8 @@ Plan = SearchPlan | TrainingPlan
 
 @dataclass(frozen=True)
 class Invocation:
+    """One step's artifacts, properties and plan."""
+
     kind: Kind
     title: str
     inputs: str

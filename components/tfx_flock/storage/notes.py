@@ -44,12 +44,16 @@ class Note(Generic[_T]):
 
 @dataclass(frozen=True)
 class Timed:
+    """A note that says when it was written."""
+
     time: float = field(default=0.0, kw_only=True)
     """When it was written."""
 
 
 @dataclass(frozen=True)
 class Submitted(Timed):
+    """Where a job was sent, and by which process."""
+
     kind: Kind
     title: str
     backend: JsonObject
@@ -62,16 +66,22 @@ class Submitted(Timed):
 
 @dataclass(frozen=True)
 class Duration:
+    """A number of seconds."""
+
     seconds: float
 
 
 @dataclass(frozen=True)
 class Reattached(Timed):
+    """The job that a restarted executor has found."""
+
     job: str
 
 
 @dataclass(frozen=True)
 class Closed(Timed):
+    """How a job has ended."""
+
     outcome: JobOutcome
     job: str | None
     error: str | None = None
@@ -79,6 +89,8 @@ class Closed(Timed):
 
 @dataclass(frozen=True)
 class Failure(Timed):
+    """The error that a process has failed with."""
+
     name: str
     message: str
     log: str | None = None
@@ -94,6 +106,8 @@ class Announcement(Timed):
 
 @dataclass(frozen=True)
 class SearchResult(Timed):
+    """The best score of a finished search, and where its results are."""
+
     best_score: float
     has_journal: bool
     results: str | None = None
@@ -102,17 +116,23 @@ class SearchResult(Timed):
 
 @dataclass(frozen=True)
 class Epoch:
+    """One finished epoch of a fit."""
+
     done: int
     total: int
     logs: dict[str, float]
     is_last: bool
 
     def __str__(self) -> str:
+        if not self.total:
+            return "a fit goes on unwatched"
         return " ".join([f"epoch {self.done}/{self.total}", *(f"{k}={v:.4g}" for k, v in self.logs.items())])
 
 
 @dataclass(frozen=True)
 class Evaluation(Timed):
+    """The evaluator's metrics for one checkpoint."""
+
     step: int
     metrics: dict[str, float]
 
@@ -127,7 +147,7 @@ class Activity:
 
 @dataclass(frozen=True)
 class Pointer:
-    """To a state directory that lies elsewhere."""
+    """The URI of a state directory that lies elsewhere."""
 
     uri: str
 

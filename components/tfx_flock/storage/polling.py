@@ -15,7 +15,7 @@ _NEARBY_SECONDS, _FIRST_SECONDS = 0.15, 0.5
 
 
 class Backoff:
-    """Each wait is twice the last, up to `longest`."""
+    """A schedule of polls. Each wait is twice the last, up to `longest`."""
 
     def __init__(self, place: Location, longest: float, clock: Callable[[], float] = time.monotonic) -> None:
         self._is_nearby, self._clock, self.longest = place.is_nearby, clock, longest

@@ -15,7 +15,10 @@ _FIRST_BYTES = 2**16
 
 
 class RangeReader(io.RawIOBase):
-    """Ranges double, so a look at an object's head is cheap, and reading all of it takes few requests."""
+    """A stream over an object.
+
+    Ranges double, so a look at an object's head is cheap, and reading all of it takes few requests.
+    """
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size, self._fetched, self._unread = fetch, size, 0, io.BytesIO()

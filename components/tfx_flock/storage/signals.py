@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 
 class Signal(enum.Enum):
+    """A fact about the whole job."""
+
     FINISHED = "finished"
     """The outputs are written."""
     CANCELLED = "cancelled"
@@ -22,6 +24,8 @@ class Signal(enum.Enum):
 
 @dataclass(frozen=True)
 class Failed:
+    """A process has failed."""
+
     process: str
 
 
@@ -35,7 +39,7 @@ class Done:
 
 @dataclass(frozen=True)
 class Arrived:
-    """Of two live replicas with one name, the one with the greater incarnation has the job."""
+    """A replica has started. Of two live replicas with one name, the one with the greater incarnation has the job."""
 
     replica: str
     incarnation: str = ""
@@ -43,6 +47,8 @@ class Arrived:
 
 @dataclass(frozen=True)
 class Left:
+    """A replica has finished."""
+
     replica: str
 
 
@@ -79,6 +85,8 @@ def parse(name: str) -> Fact | None:
 
 
 class Signals(frozenset[Fact]):
+    """The facts that one listing has shown."""
+
     @property
     def failures(self) -> list[Failed]:
         return [fact for fact in self if isinstance(fact, Failed)]

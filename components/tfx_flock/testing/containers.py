@@ -43,6 +43,8 @@ def resolve(env: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 class Runtime:
+    """What starts an emulator's containers."""
+
     def __init__(self) -> None:
         self._reaper = subprocess.Popen(
             [sys.executable, "-I", "-c", _REAPER], stdin=subprocess.PIPE, bufsize=0, start_new_session=True
@@ -78,6 +80,8 @@ class Runtime:
 
 
 class Container:
+    """One process tree that stands in for a container."""
+
     def __init__(self, runtime: Runtime, process: subprocess.Popen[bytes], folder: str) -> None:
         self._runtime, self._process, self._folder = runtime, process, folder
 

@@ -13,7 +13,10 @@ _LOOK_SECONDS = 1.0
 
 
 class HostNames:
-    """Each name is a loopback address of its own. Only Linux has those, so elsewhere nothing is checked."""
+    """The host names of an emulated job.
+
+    Each name is a loopback address of its own. Only Linux has those, so elsewhere nothing is checked.
+    """
 
     def __init__(self, ports: Ports, has_peers: bool) -> None:
         self._is_checked = has_peers and psutil.LINUX

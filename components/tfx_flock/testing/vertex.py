@@ -33,7 +33,9 @@ _CODES = grpc.StatusCode
 
 
 class VertexEmulator:
-    """Inside its `with` block, the Vertex backend of this process and its children talks to it.
+    """A local stand-in for Vertex AI's job service.
+
+    Inside its `with` block, the Vertex backend of this process and its children talks to it.
 
     Replicas are local processes. Images and machine types are checked for form and otherwise ignored.
     Leaving the block ends every job.

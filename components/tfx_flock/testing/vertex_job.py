@@ -30,6 +30,8 @@ _WITHOUT_GPUS = {GPUS_VARIABLE: "0", REDUCTION_VARIABLE: ""}
 
 
 class EmulatedJob:
+    """One CustomJob and its replicas."""
+
     def __init__(
         self,
         job: aiplatform_v1.CustomJob,

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import time
+import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
-import keras
-
+from tfx_flock.frameworks.keras import fits
+from tfx_flock.frameworks.keras.custom_loops import CustomLoops
+from tfx_flock.frameworks.keras.watched_fit import WatchedFit
+from tfx_flock.frameworks.listener import FitListener
 from tfx_flock.processes import activity
-from tfx_flock.recovery import fits
-from tfx_flock.recovery.keeper import Keeper
-from tfx_flock.recovery.loops import Loops
-from tfx_flock.recovery.pace import Pace
-from tfx_flock.recovery.resumable import Listener, ResumableFit
+from tfx_flock.recovery.checkpointer import Checkpointer
+from tfx_flock.recovery.policy import SavePolicy
+from tfx_flock.recovery.states import FitState
 from tfx_flock.recovery.uploads import Uploads
 from tfx_flock.runtime import rendezvous
 from tfx_flock.runtime.program import Context
@@ -24,8 +25,10 @@ from tfx_flock.trainer.snapshots import Snapshots
 _FREE_SECONDS = 1.0
 
 
-class _Shelf:
-    has_rivals = False
+class _JobCheckpoints:
+    """The `CheckpointStore` of a training job. `first` is called before each upload."""
+
+    has_other_writers = False
 
     def __init__(
         self, context: Context[TrainingPlan], generation: int, uploads: Uploads, first: Callable[[], None]
@@ -40,7 +43,7 @@ class _Shelf:
     def fetch(self, name: str, target: Path) -> None:
         (self._place / f"{name}.zip").download(target)
 
-    def keep(self, name: str, file: Path, is_progress: bool) -> None:
+    def put(self, name: str, file: Path, is_progress: bool, is_last: bool) -> None:
         def note_progress() -> None:
             if is_progress and not self._has_progressed:
                 rendezvous.note_progress(self._context.run.gang(), self._generation)
@@ -59,55 +62,63 @@ class _Shelf:
         return self._context.outlasts_restart(uri) and not uri.startswith(self._context.outputs()["model_run"][0].uri)
 
 
+@dataclass
+class _Listener(FitListener):
+    """Passes a fit's epochs on to the executor, and its weights to the evaluator."""
+
+    model: fits.Model
+    every_epochs: int
+    snapshots: Snapshots
+    show: Callable[[Epoch], None]
+
+    def on_epoch(self, epoch: Epoch, is_restored: bool) -> bool:
+        if not (is_restored or epoch.is_last) and self.every_epochs and epoch.done % self.every_epochs == 0:
+            self.snapshots.take(self.model, epoch.done)
+        self.show(epoch)
+        return False
+
+    def on_end(self, epoch: Epoch) -> None:
+        """The evaluator's last is taken once EarlyStopping has restored the best weights."""
+        self.snapshots.take(self.model, epoch.done)
+
+    def on_unwatched(self) -> None:
+        self.show(Epoch(0, 0, {}, is_last=False))  # An earlier epoch's logs must not pass for the model's metrics.
+
+
 class Checkpoints:
-    """Until `keep_for` is called, it only serves the evaluator."""
+    """The watcher of a `run_fn`'s fits and custom loops. Until `keep_for` is called, it saves no checkpoint."""
 
     def __init__(self, context: Context[TrainingPlan], generation: int, on_epoch: Callable[[Epoch], None]) -> None:
         self._context, self._generation, self._on_epoch = context, generation, on_epoch
-        replicas = context.plan.settings
-        self.uploads = Uploads(context.is_beside_state, replicas.checkpoint_interval)
-        self._every = replicas.checkpoint_every
+        self._replicas = context.plan.settings
+        self.uploads = Uploads(context.is_beside_state, self._replicas.checkpoint_interval)
         self._snapshots = Snapshots(context, generation, self.uploads)
-        self._keeper: Keeper | None = None
-        self._loops: Loops | None = None
+        self._checkpointer: Checkpointer | None = None
+        self._loops: CustomLoops | None = None
 
     def keep_for(self, code: str, first: Callable[[], None]) -> None:
         """`first` stores the user's own files, which a checkpoint must not be ahead of."""
-        context = self._context
-        pace = Pace(context.plan.settings.checkpoint_interval, _FREE_SECONDS, time.monotonic)
-        shelf = _Shelf(context, self._generation, self.uploads, first)
-        self._keeper = Keeper(shelf, pace, code, context.run.say, context.name == "chief")
-        self._loops = Loops(self._keeper)
+        context, replicas = self._context, self._replicas
+        policy = functools.partial(SavePolicy, replicas.checkpoint_interval, replicas.checkpoint_every, _FREE_SECONDS)
+        store = _JobCheckpoints(context, self._generation, self.uploads, first)
+        self._checkpointer = Checkpointer(store, policy, code, context.run.say, context.name == "chief")
+        self._loops = CustomLoops(self._checkpointer, context.patches)
 
     def fit(self, fit: fits.Fit) -> fits.History:
-        keeper, began = self._keeper if self._every else None, time.monotonic()
+        every = self._replicas.checkpoint_every
+        listener = _Listener(fit.model, every, self._snapshots, self._on_epoch)
+        watched = WatchedFit(fit, listener, self._checkpointer if every else None, self._context.patches)
+        if self._loops and watched.recovery.state is not FitState.UNSAVED:
+            self._loops.on_fit(watched.recovery.call)
+        return watched.run()
 
-        def on_epoch(epoch: Epoch, is_restored: bool) -> bool:
-            if not (is_restored or epoch.is_last) and self._every and epoch.done % self._every == 0:
-                self._snapshots.take(fit.model, epoch.done)
-            self._on_epoch(epoch)
-            return False
-
-        def wants_checkpoint(epoch: Epoch) -> bool:
-            assert keeper
-            if epoch.is_last:
-                return keeper.pace.is_affordable or keeper.pace.is_worth(time.monotonic() - began)
-            return epoch.done % self._every == 0 and keeper.pace.is_affordable and not self.uploads.is_busy
-
-        # The evaluator's last is taken once EarlyStopping has restored the best weights.
-        listener = Listener(on_epoch, wants_checkpoint, lambda epoch: self._snapshots.take(fit.model, epoch.done))
-        resumable = ResumableFit(fit, keeper, listener)
-        if self._loops and resumable.is_kept:
-            self._loops.on_fit(resumable.call)
-        return resumable.run()
-
-    def save_loop(self, model: keras.Model, step: int) -> None:
+    def save_loop(self, model: fits.Model, step: int) -> None:
         activity.beat()
         self._snapshots.take(model, step)
         if self._loops:
             self._loops.save(model, step)
 
-    def restore_loop(self, model: keras.Model) -> int:
+    def restore_loop(self, model: fits.Model) -> int:
         step = self._loops.restore(model) if self._loops else 0
         if step and not self._generation:  # A retried step has a new evaluator.
             self._snapshots.take(model, step)
@@ -115,5 +126,5 @@ class Checkpoints:
 
     def close(self) -> None:
         if self._loops:
-            self._loops.promises.close()
+            self._loops.awaiting_notice.close()
         self.uploads.finish()

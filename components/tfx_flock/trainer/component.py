@@ -26,6 +26,8 @@ _REPLACED_EXECUTORS = (
 
 
 class TrainerSpec(_STOCK):  # type: ignore[misc, valid-type]
+    """The stock Trainer's spec, with our settings and inputs."""
+
     PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.REPLICAS)}
     INPUTS: ClassVar = {
         **_STOCK.INPUTS,

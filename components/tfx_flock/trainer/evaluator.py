@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import tensorflow as tf
-
 from tfx_flock.errors import ConfigError
+from tfx_flock.frameworks.tensorflow import runtime
 from tfx_flock.processes import activity
 from tfx_flock.runtime import user_code
 from tfx_flock.runtime.program import Context, Ending
@@ -32,7 +31,7 @@ def evaluate(context: Context[TrainingPlan]) -> Ending:
         return Ending.DONE
     arguments, _ = fn_args.prepare(context, is_chief=False)
     logs, local_logs = Location.of(context.outputs()["model_run"][0].uri) / "evaluator", context.scratch / "events"
-    writer = tf.summary.create_file_writer(str(local_logs))
+    write_scalars = runtime.scalar_writer(local_logs)
     looks = Backoff(run.place, _LONGEST_WAIT)
     while True:
         is_trained = Signal.TRAINED in run.signals()
@@ -40,10 +39,7 @@ def evaluate(context: Context[TrainingPlan]) -> Ending:
         for name in pending:
             step, weights = snapshots.fetch(run, name, context.scratch / "checkpoint")
             values = _scalars(module.eval_fn(arguments, str(weights)))
-            with writer.as_default(step):
-                for key, value in values.items():
-                    tf.summary.scalar(key, value)
-            writer.flush()
+            write_scalars(step, values)
             for file in Location.of(local_logs).files():
                 (logs / file.name).write(file.read())
             run.evaluation(name).write(notes.Evaluation(step, values))

@@ -11,7 +11,7 @@ import time
 
 from tfx_flock import jsonable
 from tfx_flock.jsonable import JsonObject
-from tfx_flock.launch import component, examples, foresight, launch, user_code
+from tfx_flock.launch import component, examples, launch, preflight, user_code
 from tfx_flock.launch.step import Properties, Step, uris
 from tfx_flock.report import cost
 from tfx_flock.runtime.program import Artifacts, Context
@@ -27,7 +27,7 @@ _METRICS = "metrics.json"
 
 
 class TrainerExecutor(component.Executor):
-    """Also runs on the stock Trainer's execution properties alone."""
+    """The Trainer's executor. It also runs on the stock Trainer's execution properties alone."""
 
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties) -> None:
         step = Step("trainer", input_dict, output_dict, exec_properties, self.context)
@@ -36,7 +36,7 @@ class TrainerExecutor(component.Executor):
         model, model_run, state = step.output("model"), step.output("model_run"), step.default_state("model")
         launch.check_surroundings(step, decided.backend, state)
         if decided.replicas.workers > 1:
-            foresight.check_keras(step, decided.backend, bool(decided.replicas.parameter_servers))
+            preflight.check_keras(step, decided.backend, bool(decided.replicas.parameter_servers))
         examples.check(step)
         plan = TrainingPlan(
             replicas=decided.replicas.to_json(),

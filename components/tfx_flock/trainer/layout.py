@@ -18,6 +18,8 @@ _NEED_A_SUPERVISOR = ("checkpoint_interval", "stall_timeout")
 
 @dataclass(frozen=True)
 class Layout:
+    """A training job's backend and replicas."""
+
     backend: BackendSettings
     replicas: Replicas
     borrows_evaluator: bool = False

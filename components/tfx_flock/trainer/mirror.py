@@ -17,6 +17,8 @@ _INTERVAL_SECONDS = 60
 
 
 class Mirror:
+    """A one-way copy of a folder."""
+
     def __init__(self, source: str, target: str) -> None:
         self._source, self._target = Location.of(source), Location.of(target)
         self._copied: dict[str, tuple[int, int]] = {}

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import itertools
 import shutil
+import threading
 from pathlib import Path
 
-import keras
-
+from tfx_flock.frameworks.keras.fits import Model
 from tfx_flock.recovery import archive
 from tfx_flock.recovery.uploads import Uploads
 from tfx_flock.runtime.program import Context
@@ -18,15 +18,17 @@ _WEIGHTS = "model.weights.h5"
 
 
 class Snapshots:
+    """The writer of the weights that the evaluator scores."""
+
     def __init__(self, context: Context[TrainingPlan], generation: int, uploads: Uploads) -> None:
         self._context, self._generation, self._uploads = context, generation, uploads
         self._numbers, self._is_wanted = itertools.count(), context.plan.settings.evaluator
 
-    def take(self, model: keras.Model, step: int) -> None:
+    def take(self, model: Model, step: int) -> None:
         """Under a multi-worker strategy, every worker must call it."""
         if not self._is_wanted:
             return
-        (folder := self._context.scratch / "snapshot").mkdir(exist_ok=True)
+        (folder := self._context.scratch / f"snapshot-{threading.get_ident()}").mkdir(exist_ok=True)
         try:
             model.save_weights(str(folder / _WEIGHTS))
         except (ValueError, TypeError, AttributeError, NotImplementedError, OSError) as error:

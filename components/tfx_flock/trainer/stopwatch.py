@@ -12,8 +12,11 @@ _QUIET_SECONDS = 20.0
 
 
 class Stopwatch:
+    """The time that one process has trained."""
+
     def __init__(self, note: Note[Duration] | None) -> None:
         self._note, self._in_fits, self._next_write = note, 0.0, 0.0
+        self._fits: list[None] = []
         self._since: float | None = None
 
     def begin(self) -> None:
@@ -21,11 +24,16 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def in_fit(self) -> Iterator[None]:
-        self._since = began = time.monotonic()
+        """Fits in several threads count once."""
+        if not self._fits:
+            self.begin()
+        self._fits.append(None)
         try:
             yield
         finally:
-            self._in_fits, self._since = self._in_fits + time.monotonic() - began, None
+            self._fits.pop()
+            if not self._fits and (since := self._since):
+                self._in_fits, self._since = self._in_fits + time.monotonic() - since, None
 
     def write_now_and_then(self) -> None:
         """With checkpoints, as a process that is killed has trained for nothing since its last."""

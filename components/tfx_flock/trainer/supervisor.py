@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+import signal
 from dataclasses import replace
 
+from tfx_flock import frameworks
 from tfx_flock.cluster import REDUCTION_VARIABLE, Cluster, replica_name
 from tfx_flock.errors import JobError
 from tfx_flock.processes import resources
 from tfx_flock.processes.children import Exit
 from tfx_flock.runtime import gang, gpus, stalls
-from tfx_flock.runtime.program import Ending, Stage
+from tfx_flock.runtime.program import Ending, Milestone, Program
 from tfx_flock.runtime.rendezvous import Rendezvous
 from tfx_flock.runtime.stalls import StallWatch
 from tfx_flock.runtime.supervision import Supervision
@@ -18,8 +20,9 @@ from tfx_flock.settings.work import Replicas
 from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.storage.notes import Readiness
 from tfx_flock.storage.signals import Done, Signal
-from tfx_flock.trainer import ending, programs
+from tfx_flock.trainer import ending
 
+_WORK = "tfx_flock.trainer.work"
 _STALL_SETTING = "Replicas(stall_timeout=...)"
 
 
@@ -43,7 +46,11 @@ def _evaluate(here: Supervision[TrainingPlan], replicas: Replicas) -> None:
     losses = scored = 0
     while losses <= replicas.max_restarts:
         # With no cluster, no strategy that `eval_fn` makes can wait for the training replicas.
-        pid = here.start("evaluator", programs.Evaluate(), {**_threads(), "TF_CONFIG": None, "CLUSTER_SPEC": None})
+        pid = here.start(
+            "evaluator",
+            Program("tfx_flock.trainer.evaluator:evaluate"),
+            {**_threads(), "TF_CONFIG": None, "CLUSTER_SPEC": None},
+        )
         watch = StallWatch(here, "evaluator", pid, [], replicas.stall_timeout)
         while not (ended := here.step()):
             if stacks := watch.check(replicas.stall_timeout):
@@ -64,6 +71,8 @@ def _threads() -> dict[str, str]:
 
 
 class _Member:
+    """The supervisor of one replica in a training job's gang."""
+
     def __init__(self, here: Supervision[TrainingPlan], cluster: Cluster, replicas: Replicas) -> None:
         self._here, self._cluster, self._replicas, self._name = here, cluster, replicas, cluster.name
         self._members = [
@@ -94,7 +103,7 @@ class _Member:
                 case gang.Fail(missing):
                     raise self._failure(list(missing))
             ended = here.step()
-            if self._name in here.children and here.has_reached(self._name, Stage.CLOSING):
+            if self._name in here.children and here.has_reached(self._name, Milestone.CLOSING):
                 here.expect_news()
             readiness = self._account_of(ended[0]) if ended else Readiness()
             if self._watch and self._name in here.children and not here.signals.has_model:
@@ -117,10 +126,8 @@ class _Member:
         if ended.code == Ending.ON_NOTICE:
             return Readiness(symptom="A replica was told to stop (SIGTERM)")
         self._here.logs.add_line(self._name, what := f"{self._name} {ended}")
-        # TensorFlow itself aborts a process whose peer has gone.
-        return (
-            Readiness(symptom=what, log=log) if "Terminating process because" in log else Readiness(cause=what, log=log)
-        )
+        is_symptom = ended.code != -signal.SIGKILL and frameworks.is_lost_peer(log)
+        return Readiness(symptom=what, log=log) if is_symptom else Readiness(cause=what, log=log)
 
     def _launch(self, generation: int) -> None:
         replicas, has_peers = self._replicas, self._cluster.size > 1
@@ -128,17 +135,15 @@ class _Member:
             count = f"{generation - self._rendezvous.saved_in} of {replicas.max_restarts}"
             text = f"{self._cause()[0]}; restart {count} since the last checkpoint"
             self._here.run.announce(f"restart-{generation}", text)
-        env = {**_threads(), "TF_CONFIG": self._cluster.tf_config() if has_peers else None}
+        env = {**_threads(), **frameworks.environment(self._cluster)}
         if not os.environ.get(REDUCTION_VARIABLE):  # Its plugin has no other way to learn the servers' addresses.
             env["CLUSTER_SPEC"] = None
         if self._all_reduces:
             env |= gpus.collective_environment(
                 [each.gpus for each in self._rendezvous.readiness()] if self._gpus else []
             )
-        if replicas.parameter_servers:
-            env["GRPC_FAIL_FAST"] = "use_caller"  # Or the chief would never hear that a server is gone.
         serves = replicas.parameter_servers and not self._cluster.is_chief
-        program = programs.Serve() if serves else programs.Train(generation)
+        program = Program(f"{_WORK}:serve") if serves else Program(f"{_WORK}:train", (generation,))
         pid = self._here.start(self._name, program, env, has_peers=has_peers)
         shortest = min(replicas.stall_timeout, replicas.startup_timeout)
         self._watch = StallWatch(self._here, self._name, pid, self._members, shortest)

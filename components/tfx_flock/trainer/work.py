@@ -9,17 +9,16 @@ import signal
 import threading
 import time
 
-import tensorflow as tf
-
 from tfx_flock import cluster
-from tfx_flock.compat import exit_handlers, generators, multiworker
-from tfx_flock.compat.multiworker.joining import Membership
+from tfx_flock.compat import exit_handlers, table
 from tfx_flock.errors import JobError
+from tfx_flock.frameworks.keras import fits, random_state
+from tfx_flock.frameworks.tensorflow import data_parallel, runtime
+from tfx_flock.frameworks.tensorflow.data_parallel import joining
 from tfx_flock.processes.children import environment
-from tfx_flock.recovery import calls, fits
 from tfx_flock.recovery.notice import NOTICE
 from tfx_flock.runtime import user_code
-from tfx_flock.runtime.program import Context, Ending, Stage
+from tfx_flock.runtime.program import Context, Ending, Milestone
 from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.storage.location import OUTAGE_SECONDS, Location
 from tfx_flock.storage.notes import Epoch
@@ -36,33 +35,36 @@ _NOTE_SECONDS = 2.0
 
 def train(context: Context[TrainingPlan], generation: int) -> Ending:
     replicas = context.plan.settings
+    patches, ran_together = context.patches, threading.Event()
     if context.has_peers:
-        multiworker.install()
-    membership = Membership(NOTICE.listen_again) if context.has_peers and not replicas.parameter_servers else None
-    NOTICE.listen()
+        data_parallel.install(patches)
+    is_collective = context.has_peers and not replicas.parameter_servers
+    joins = is_collective and patches.install(table.LATE_STRATEGY, NOTICE.listen_again, ran_together.set)
+    patches.install(table.SIGTERM)
+    patches.install(table.CHECKPOINTS)
     # A restart then draws the same weights, and splits the data the same way.
-    generators.seed_unseeded(f"{context.plan.lineage} {context.name}")
-    _call_run_fn(context, generation, is_in_process=False)
-    if context.name == "chief" and membership and not membership.has_trained_together:
+    random_state.seed_unseeded(f"{context.plan.lineage} {context.name}")
+    _call_run_fn(context, generation)
+    if context.name == "chief" and joins and not ran_together.is_set():
         context.run.announce(
             "separate-models",
             f"WARNING: run_fn ran no step under a multi-worker strategy, so it trained {replicas.workers} SEPARATE "
             "MODELS, and only the chief's is kept. Build it inside `with tfx_flock.training.strategy().scope():`.",
         )
     context.run.signal(Done(generation, context.name))
-    context.reach(Stage.CLOSING)
+    context.reach(Milestone.CLOSING)
     if NOTICE.is_given:
-        NOTICE.leave()
+        NOTICE.exit()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # The user's handler has nothing left to do.
-    if membership:
-        membership.join()
+    if joins:
+        joining.join()
     # TensorFlow takes a peer's exit for a failure, so all stay until the supervisors stop them.
     threading.Event().wait()
     return Ending.DONE
 
 
 def train_in_process(context: Context[TrainingPlan]) -> None:
-    _call_run_fn(context, 0, is_in_process=True)
+    _call_run_fn(context, 0)
     if context.plan.settings.evaluator:
         context.run.signal(Signal.TRAINED)
         evaluator.evaluate(context)
@@ -70,13 +72,11 @@ def train_in_process(context: Context[TrainingPlan]) -> None:
 
 def serve(context: Context[TrainingPlan]) -> Ending:
     user_code.load(context, "run_fn")  # It may register ops.
-    view = cluster.current()
-    spec = tf.train.ClusterSpec({role: list(hosts) for role, hosts in view.addresses.items()})
-    tf.distribute.Server(spec, job_name=view.role, task_index=view.index, protocol=view.rpc_layer or "grpc").join()
+    runtime.serve(cluster.current())
     return Ending.DONE
 
 
-def _call_run_fn(context: Context[TrainingPlan], generation: int, *, is_in_process: bool) -> None:
+def _call_run_fn(context: Context[TrainingPlan], generation: int) -> None:
     is_chief = context.name == "chief"
     (arguments, staged), progress = fn_args.prepare(context, is_chief, generation), _Progress(context.run)
     store = checkpoints.Checkpoints(context, generation, progress.update if is_chief else lambda _: None)
@@ -99,24 +99,23 @@ def _call_run_fn(context: Context[TrainingPlan], generation: int, *, is_in_proce
         if vertex_logs and is_chief
         else contextlib.nullcontext(),
         staged["model_run"].running() if "model_run" in staged else contextlib.nullcontext(),
-        contextlib.nullcontext() if is_in_process else calls.watching(),
         loops.kept_by(store),
-        fits.intercepted(fit),
     ):
+        fits.intercept(context.patches, fit)
         run_fn = user_code.function(context, "run_fn")
         # In the step's own process, a mock or a debugger may change what the code does from one try to the next.
-        if not is_in_process:
+        if not context.is_in_process:
             store.keep_for(run_fn.code, copy_own_files)
-            NOTICE.farewells += [store.uploads.finish, copy_own_files]
+            NOTICE.exit_hooks += [store.uploads.finish, copy_own_files]
         stopwatch.begin()
         run_fn.call(arguments)
-        NOTICE.leave_if_upset()
+        NOTICE.exit_if_interrupted()
         gc.collect()  # Summary writers flush when they are collected.
         store.close()
         stopwatch.write()
-        if not is_in_process:
+        if not context.is_in_process:
             exit_handlers.run()
-    NOTICE.leave_if_upset()
+    NOTICE.exit_if_interrupted()
     if is_chief:
         progress.flush(OUTAGE_SECONDS)
         if not any(Location.of(arguments.serving_model_dir).files()) and not os.path.isfile(

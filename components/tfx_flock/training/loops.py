@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     import keras
 
 
-class Checkpointer(Protocol):
+class LoopCheckpoints(Protocol):
+    """What keeps the checkpoints of custom loops."""
+
     def save_loop(self, model: keras.Model, step: int) -> None: ...
 
     def restore_loop(self, model: keras.Model) -> int: ...
 
 
-_checkpointers: list[Checkpointer] = []
+_checkpointers: list[LoopCheckpoints] = []
 
 
 @contextlib.contextmanager
-def kept_by(checkpointer: Checkpointer) -> Iterator[None]:
+def kept_by(checkpointer: LoopCheckpoints) -> Iterator[None]:
     _checkpointers.append(checkpointer)
     try:
         yield

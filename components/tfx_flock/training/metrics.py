@@ -14,6 +14,8 @@ from tfx_flock.storage.location import BRIEF_SECONDS, Location
 
 
 class Point(NamedTuple):
+    """One logged value of a scalar."""
+
     step: int
     value: float
     wall_time: float

@@ -25,6 +25,8 @@ _FOLDER = "weights"
 
 @dataclass(frozen=True)
 class _Entry:
+    """One trial whose weights were to be kept."""
+
     trial_id: str
     hyperparameters: JsonObject
     file: str | None
@@ -32,6 +34,8 @@ class _Entry:
 
 @dataclass(frozen=True)
 class _Index:
+    """The list of kept weights."""
+
     trials: list[_Entry]
     """Best first."""
 
@@ -66,7 +70,7 @@ def load_best_model(
     """
     import keras_tuner
 
-    from tfx_flock.compat import weights_file
+    from tfx_flock.frameworks.keras import weights_file
 
     results = sources.results_of(uri)
     if (index := _index(results).read()) is None:

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import math
 import os
+import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import keras
-import keras_tuner
-
-from tfx_flock import jsonable
-from tfx_flock.compat import weights_file
+from tfx_flock import frameworks, jsonable
+from tfx_flock.frameworks.keras import fits, weights_file
+from tfx_flock.search import confirming, messages
+from tfx_flock.search.session import weights_file_name
+from tfx_flock.tuner.worker_state import WorkerState
 
 
 @dataclass(frozen=True)
 class _Kept:
+    """One file of weights."""
+
     file: str
     value: float | None
     stage: int
@@ -26,6 +30,8 @@ class _Kept:
 
 @dataclass
 class _Index:
+    """The files that may yet be chosen. It is stored beside them."""
+
     saves: int = 0
     first: _Kept | None = None
     """Of the last kind of model, as an earlier kind was only a step on the way. Its file is gone."""
@@ -35,22 +41,55 @@ class _Index:
 
 
 class BestWeights:
-    """A stage is a fit, or a loop of the user's own. Stages and models are numbered in the order of the trial."""
+    """The weights that `Search(keep_best=...)` may publish of one attempt, from the trial's best epoch so far."""
 
-    def __init__(self, folder: Callable[[], Path], objective: keras_tuner.Objective) -> None:
-        self._folder, self._objective = folder, objective
+    def __init__(self, folder: Callable[[], Path], lease: messages.Lease, worker: WorkerState) -> None:
+        self._folder, self._lease, self._worker, self._objective = folder, lease, worker, worker.objective
+        self.is_wanted = bool(worker.search.keep_best) and not confirming.round_of(lease.trial)
+        self._has_concurrent_fits, self._lock = False, threading.Lock()
 
-    def offer(self, model: keras.Model, numbers: tuple[int, int], value: float | None, is_ending: bool) -> None:
-        """`numbers` are the stage's and the model's, and `value` is the objective's latest."""
-        index, stage = self._read(), numbers[0]
-        if any(kept and stage < kept.stage for kept in (index.of_stage, index.ending)):
+    def offer(self, model: fits.Model, stage: int, model_number: int, value: float | None, is_ending: bool) -> None:
+        """Stages, which are fits or the user's own loops, and models are numbered in the order of the trial."""
+        self.is_wanted &= not self._worker.context.patches.problem(fits.patch_set_of(model))
+        self._has_concurrent_fits |= fits.are_concurrent()
+        try:
+            with self._lock:
+                if self.is_wanted:
+                    self._keep(model, stage, model_number, value, is_ending)
+        except Exception as error:
+            if frameworks.is_lost_peer(traceback.format_exc()):
+                raise
+            self.is_wanted = False  # An earlier epoch's must not pass for the best.
+            self._worker.context.run.say(f"WARNING: a trial's weights could not be kept: {error!r:.500}")
+
+    def upload(self, score: float) -> str | None:
+        """Returns their name in the state directory, if they can still be among the best."""
+        run, client = self._worker.context.run, self._worker.client
+        if not (self.is_wanted and client.is_leader):
+            return None
+        if (file := self._choose(score)) is None:
+            reason = "it called neither a Keras model's `fit` nor the `on_epoch_end` of the callbacks that it was given"
+            if self._has_concurrent_fits:
+                reason = "its fits ran at the same time, and the weights that had its score are not known"
+            run.say(f"WARNING: Search(keep_best=...) has no weights of a trial, as {reason}.")
+        if not (file and math.isfinite(score)):
+            return None
+        if not client.connection.call(messages.Rank(*self._lease.fields, score)).is_among_best:
+            return None
+        (run.state.trial_files / weights_file_name(self._lease)).take(file, durable=True)
+        return weights_file_name(self._lease)
+
+    def _keep(self, model: fits.Model, stage: int, model_number: int, value: float | None, is_ending: bool) -> None:
+        index = self._read()
+        is_repeat = any(kept and stage < kept.stage for kept in (index.of_stage, index.ending))
+        if is_repeat and not self._has_concurrent_fits:
             return  # A restarted trial goes through its earlier fits again.
         best = index.of_stage if index.of_stage and index.of_stage.stage == stage else None
         if not (is_ending or self._beats(value, best)):
             return
         folder, index.saves = self._folder(), index.saves + 1
         folder.mkdir(parents=True, exist_ok=True)
-        kept = _Kept(f"{index.saves}.weights.h5", value, *numbers, weights_file.outline(model))
+        kept = _Kept(f"{index.saves}.weights.h5", value, stage, model_number, weights_file.outline(model))
         weights_file.save(model, folder / kept.file)
         if index.first is None or index.first.outline != kept.outline:
             index = _Index(index.saves, kept)
@@ -64,13 +103,14 @@ class BestWeights:
         for name in set(os.listdir(folder)) - {"index.json", *needed}:
             (folder / name).unlink()
 
-    def choose(self, score: float) -> Path | None:
+    def _choose(self, score: float) -> Path | None:
         """The weights that had this score. If none did, it is a mean over several models or is from the end."""
         index = self._read()
         options = [each for each in (index.of_stage, index.of_kind, index.ending) if each]
         scored = (each for each in options if each.value is not None and math.isclose(each.value, score, rel_tol=1e-5))
         is_one_model = index.first is not None and index.ending is not None and index.first.model == index.ending.model
-        chosen = next(scored, index.ending if is_one_model else index.of_kind or index.ending)
+        otherwise = index.ending if is_one_model else index.of_kind or index.ending
+        chosen = next(scored, None if self._has_concurrent_fits else otherwise)
         return self._folder() / chosen.file if chosen else None
 
     def _beats(self, value: float | None, kept: _Kept | None) -> bool:

@@ -21,6 +21,8 @@ _STOCK = standard_component_specs.TunerSpec
 
 
 class TunerSpec(_STOCK):  # type: ignore[misc, valid-type]
+    """The stock Tuner's spec, with our settings and inputs."""
+
     PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.SEARCH)}
     INPUTS: ClassVar = {
         **_STOCK.INPUTS,

@@ -14,7 +14,7 @@ import threadpoolctl
 from tfx_flock import jsonable, schedulers
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.processes import activity
-from tfx_flock.runtime.program import Blamed, Context, Ending, Stage
+from tfx_flock.runtime.program import Blamed, Context, Ending, Milestone
 from tfx_flock.schedulers import first_points
 from tfx_flock.schedulers.warm_start import WarmStart
 from tfx_flock.search import confirming, server
@@ -23,26 +23,25 @@ from tfx_flock.search.events import TrialStatus
 from tfx_flock.search.journal import Deposed
 from tfx_flock.search.messages import slot_of
 from tfx_flock.search.service import Service
-from tfx_flock.search.session import Circumstances, Session
+from tfx_flock.search.session import RunInfo, Session
 from tfx_flock.settings.work import Search
 from tfx_flock.storage.invocation import SearchPlan
 from tfx_flock.storage.run import Run
 from tfx_flock.storage.signals import Signal
-from tfx_flock.tuner import outputs, programs, user_tuner
+from tfx_flock.tuner import names, outputs, user_tuner
 
 _STOP_SECONDS = 20
 
 
 def coordinate(context: Context[SearchPlan], address: str) -> Ending:
     try:
-        with user_tuner.keras_tuner_mended():
-            user = user_tuner.build(context)
-            # The scheduler's matrices are small, and the cores belong to the workers.
-            threadpoolctl.threadpool_limits(1)
-            service = open_search(context, user, context.plan.settings)
-            context.reach(Stage.READY)
-            with activity.resting(), heeding_stop(context.run, service):
-                server.serve(service, address, context.invocation.token)
+        user = user_tuner.build(context)
+        # The scheduler's matrices are small, and the cores belong to the workers.
+        threadpoolctl.threadpool_limits(1)
+        service = open_search(context, user, context.plan.settings)
+        context.reach(Milestone.READY)
+        with activity.resting(), watching_for_stop(context.run, service):
+            server.serve(service, address, context.invocation.token)
     except user_tuner.SearchesElsewhere:
         pass
     except Deposed as error:
@@ -53,7 +52,7 @@ def coordinate(context: Context[SearchPlan], address: str) -> Ending:
 
 
 @contextlib.contextmanager
-def heeding_stop(run: Run, service: Service) -> Iterator[None]:
+def watching_for_stop(run: Run, service: Service) -> Iterator[None]:
     is_over = threading.Event()
 
     def watch() -> None:
@@ -89,8 +88,8 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
     warm_start = WarmStart(plan.warm_points, search.warm_start_trials, rules.space_may_grow, plan.pruned_points)
     scheduler = schedulers.build(oracle, search, warm_start, keeps_files=not user.is_built_in)
     config = hashlib.sha256(str(context.invocation.properties.get("custom_config")).encode()).hexdigest()[:16]
-    circumstances = Circumstances(context.run.name, plan.parallel_trials, plan.data, config, user.code or None)
-    session = Session(context.run.state, scheduler, rules, circumstances)
+    run_info = RunInfo(context.run.name, plan.parallel_trials, plan.data, config, user.code or None)
+    session = Session(context.run.state, scheduler, rules, run_info)
     ledger = session.coordinator.ledger
     for warning in ledger.opened.warnings:
         print(f"WARNING: {warning}")
@@ -98,7 +97,7 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
     def publish(chosen: JsonObject | None) -> None:
         if failure := session.coordinator.failure():
             worker = ledger.last_failure.attempts[-1].worker if ledger.last_failure else None
-            raise Blamed(failure, worker and programs.leader_of(slot_of(worker), search.workers_per_trial))
+            raise Blamed(failure, worker and names.leader_of(slot_of(worker), search.workers_per_trial))
         ranked = oracle.get_best_trials(len(oracle.trials))
         completed = [trial for trial in ranked if ledger.trials[trial.trial_id].status is TrialStatus.COMPLETED]
         places = {standing.trial: place for place, standing in enumerate(ledger.standings)}
@@ -111,4 +110,4 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
         outputs.publish_extras(context, completed, ledger, session.history())
         outputs.publish(context, completed, chosen, has_journal=True)
 
-    return Service(session, publish, programs.slot_name(0, search.workers_per_trial) if user.has_closing_work else None)
+    return Service(session, publish, names.slot_name(0, search.workers_per_trial) if user.has_closing_work else None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 
-from tfx_flock.launch import component, examples, foresight, launch, user_code
+from tfx_flock.launch import component, examples, launch, preflight, user_code
 from tfx_flock.launch.step import Properties, Step
 from tfx_flock.report import cost, sources
 from tfx_flock.report.live import LiveView
@@ -22,7 +22,7 @@ _UNSETTLED = (TrialStatus.WAITING, TrialStatus.RUNNING)
 
 
 class TunerExecutor(component.Executor):
-    """Also runs on the stock Tuner's execution properties alone."""
+    """The Tuner's executor. It also runs on the stock Tuner's execution properties alone."""
 
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties) -> None:
         step = Step("tuner", input_dict, output_dict, exec_properties, self.context)
@@ -34,7 +34,7 @@ class TunerExecutor(component.Executor):
         state = State(Location.of(search.directory)) if search.directory else default_state
         launch.check_surroundings(step, decided.backend, state)
         if search.workers_per_trial > 1:
-            foresight.check_keras(step, decided.backend)
+            preflight.check_keras(step, decided.backend)
         examples.check(step)
         earlier = [Location.of(artifact.uri) for artifact in input_dict.get("warm_start", [])]
         plan = SearchPlan(

@@ -20,6 +20,8 @@ SEARCH = "flock_search"
 
 @dataclass(frozen=True)
 class Layout:
+    """A search's backend and workers."""
+
     backend: BackendSettings
     search: Search
     parallel_trials: int
@@ -62,7 +64,8 @@ def decide(properties: Properties) -> Layout:
         )
     if capacity.is_in_process:
         unused = {"num_parallel_trials": parallel > 1, "workers_per_trial": search.workers_per_trial > 1}
-        unused["stall_timeout"] = search.stall_timeout != Search.stall_timeout
+        for name in ("stall_timeout", "checkpoint_interval"):
+            unused[name] = getattr(search, name) != getattr(Search, name)
         component.warn_in_process({**unused, "trial_timeout": search.trial_timeout is not None}, backend)
         return Layout(backend, replace(search, workers_per_trial=1, trial_timeout=None), 1, per_replica)
     return Layout(backend, search, parallel, per_replica)

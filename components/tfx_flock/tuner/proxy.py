@@ -6,17 +6,16 @@ import logging
 import math
 import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import keras_tuner
 from keras_tuner.engine.trial import Trial as KerasTrial
 
 from tfx_flock.schedulers import scoring, space
 from tfx_flock.search.events import TrialStatus
-from tfx_flock.search.messages import MAX_STEP, Look, LowerLimit
-
-if TYPE_CHECKING:
-    from tfx_flock.tuner.trial_loop import TrialLoop
+from tfx_flock.search.messages import MAX_STEP, Finish, GetTrials, LowerLimit
+from tfx_flock.tuner.running_trial import RunningTrial
+from tfx_flock.tuner.worker_state import WorkerState
 
 _STATUSES = {
     TrialStatus.COMPLETED: "COMPLETED",
@@ -26,13 +25,27 @@ _STATUSES = {
 }
 
 
+class TrialSource(Protocol):
+    """What starts and ends a worker's trials."""
+
+    worker: WorkerState
+    running: RunningTrial | None
+
+    def start_trial(self) -> KerasTrial | None: ...
+
+    def end_trial(self, running: RunningTrial, status: str, trial: KerasTrial) -> Finish: ...
+
+
 class OracleProxy:
-    """Attributes that only describe the search, such as `objective`, come from the worker's own oracle."""
+    """A stand-in for the user's oracle that asks the coordinator.
+
+    Attributes that only describe the search, such as `objective`, come from the worker's own oracle.
+    """
 
     _local: keras_tuner.Oracle
-    _loop: TrialLoop
+    _loop: TrialSource
 
-    def __init__(self, local: keras_tuner.Oracle, loop: TrialLoop) -> None:
+    def __init__(self, local: keras_tuner.Oracle, loop: TrialSource) -> None:
         vars(self).update(_local=local, _loop=loop, verbose=0)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -56,7 +69,7 @@ class OracleProxy:
     @property
     def trials(self) -> dict[str, KerasTrial]:
         """Asks the coordinator each time."""
-        known, running = {trial.trial_id: trial for trial in self._fetch(Look(all=True))}, self._loop.running
+        known, running = {trial.trial_id: trial for trial in self._fetch(GetTrials(all=True))}, self._loop.running
         return {**known, running.id: running.trial} if running else known
 
     @property
@@ -66,15 +79,15 @@ class OracleProxy:
     @property
     def end_order(self) -> list[str]:
         """As in a serial search."""
-        return [trial.trial_id for trial in self._fetch(Look(all=True)) if trial.status != "RUNNING"]
+        return [trial.trial_id for trial in self._fetch(GetTrials(all=True)) if trial.status != "RUNNING"]
 
     @property
     def hyperparameters(self) -> keras_tuner.HyperParameters:
-        self._fetch(Look())
+        self._fetch(GetTrials())
         return self.get_space()
 
     def remaining_trials(self) -> int | None:
-        limit = self._loop.max_trials or self._local.max_trials
+        limit = self._loop.worker.max_trials or self._local.max_trials
         return limit - len(self.trials) if limit else None
 
     def create_trial(self, tuner_id: str) -> KerasTrial:
@@ -108,24 +121,24 @@ class OracleProxy:
 
     def get_space(self) -> keras_tuner.HyperParameters:
         hps = keras_tuner.HyperParameters()
-        hps.merge(self._loop.bench.space.hps or self._local.hyperparameters.space)
+        hps.merge(self._loop.worker.space.hps or self._local.hyperparameters.space)
         return hps
 
     def get_trial(self, trial_id: str) -> KerasTrial:
         if (running := self._loop.running) and trial_id == running.id:
             return running.trial
-        if found := self._fetch(Look(trial=trial_id)):
+        if found := self._fetch(GetTrials(trial=trial_id)):
             return found[0]
         raise KeyError(trial_id)
 
     def get_best_trials(self, num_trials: int = 1) -> list[KerasTrial]:
-        return self._fetch(Look(best=int(num_trials or MAX_STEP)))
+        return self._fetch(GetTrials(best=int(num_trials or MAX_STEP)))
 
     def save(self) -> None:
         """The coordinator's journal is the record."""
 
     def _lower_max_trials(self, value: object) -> None:
-        limit = self._loop.max_trials or self._local.max_trials or math.inf
+        limit = self._loop.worker.max_trials or self._local.max_trials or math.inf
         wanted = int(value) if isinstance(value, numbers.Integral) and value else math.inf
         if wanted > limit:
             raise keras_tuner.errors.FatalValueError(
@@ -133,13 +146,13 @@ class OracleProxy:
                 "Give the larger number in tuner_fn, or call search() there to run it serially."
             )
         if wanted < math.inf:
-            self._loop.max_trials = int(wanted)
-            self._loop.bench.group.tell(LowerLimit(int(wanted)))
+            self._loop.worker.max_trials = int(wanted)
+            self._loop.worker.client.tell(LowerLimit(int(wanted)))
 
-    def _fetch(self, request: Look) -> list[KerasTrial]:
-        reply = self._loop.bench.group.line.call(request)
-        self._loop.bench.space.learn(reply.space[len(self._loop.bench.space.hps) :])
-        hps, trials = self._loop.bench.space.hps, []
+    def _fetch(self, request: GetTrials) -> list[KerasTrial]:
+        reply = self._loop.worker.client.connection.call(request)
+        self._loop.worker.space.learn(reply.space[len(self._loop.worker.space.hps) :])
+        hps, trials = self._loop.worker.space.hps, []
         for found in reply.trials:
             status = _STATUSES.get(found.status, "FAILED")
             trial = KerasTrial(space.container(hps, found.values), found.trial, status, found.message)

@@ -8,31 +8,31 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
-from tfx_flock import jsonable
+from tfx_flock import frameworks, jsonable
 from tfx_flock.cluster import Cluster
 from tfx_flock.errors import JobError
 from tfx_flock.processes import memory, resources
 from tfx_flock.processes.children import Environment, Exit
 from tfx_flock.runtime import crashes, gang, gpus, logs, stalls
-from tfx_flock.runtime.program import Ending, Stage
+from tfx_flock.runtime.program import Ending, Milestone, Program
 from tfx_flock.runtime.rendezvous import Rendezvous
 from tfx_flock.runtime.stalls import StallWatch
 from tfx_flock.runtime.supervision import Superseded, Supervision
-from tfx_flock.search import heartbeat
+from tfx_flock.search import heartbeat, messages
 from tfx_flock.storage.invocation import SearchPlan
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.notes import Readiness
-from tfx_flock.tuner import programs
-from tfx_flock.tuner.programs import COORDINATOR
+from tfx_flock.tuner import names
+from tfx_flock.tuner.names import COORDINATOR
 
 _HEARTBEAT = "heartbeat"
 _NO_CLUSTER: Environment = {"TF_CONFIG": None, "CLUSTER_SPEC": None}
 _MAX_COORDINATOR_RESTARTS = 100
-_FAREWELL_SECONDS = 10.0
+_EXIT_SECONDS = 10.0
 
 
 @dataclass
-class _Seat:
+class _Worker:
     """One worker process, through all its restarts."""
 
     name: str
@@ -41,7 +41,7 @@ class _Seat:
     members: list[str]
     rendezvous: Rendezvous | None = None
     readiness: Readiness = field(default_factory=Readiness)
-    worker: str = ""
+    id: str = ""
     pid: int = 0
     is_done: bool = False
     dead: dict[str, str] = field(default_factory=dict)
@@ -60,6 +60,8 @@ def supervise(supervision: Supervision[SearchPlan]) -> None:
 
 
 class _Supervisor:
+    """The supervisor of one replica of a search."""
+
     def __init__(self, supervision: Supervision[SearchPlan]) -> None:
         self._here, self._search = supervision, supervision.plan.settings
         self._ports = resources.Ports()
@@ -70,8 +72,8 @@ class _Supervisor:
         self._false_starts: Counter[str] = Counter()
         self._heartbeat_crashes = crashes.CrashLoop(time.monotonic)
         self._coordinator_restarts = self._closing_crashes = 0
-        self._seats = {seat.name: seat for seat in self._plan_seats()}
-        self.worker_names = list(self._seats)
+        self._workers = {worker.name: worker for worker in self._plan_workers()}
+        self.worker_names = list(self._workers)
         self._watches: dict[str, StallWatch] = {}
         self._stalled: list[str] = []
 
@@ -79,44 +81,46 @@ class _Supervisor:
         here, is_chief = self._here, self._here.cluster.is_chief
         if is_chief:
             self._start_coordinator()
-        self._fill_seats()
+        self._start_missing_workers()
         self._start_heartbeat()
         finished_at = None
-        while is_chief or not all(seat.is_done for seat in self._seats.values()):
+        while is_chief or not all(worker.is_done for worker in self._workers.values()):
             for ended in here.step():
                 if ended.name == COORDINATOR and here.is_finished:
                     return
                 self._on_exit(ended)
             if not here.is_finished:
                 self._check_for_stalls()
-                self._fill_seats()
+                self._start_missing_workers()
                 continue
             self._write_roster()
             finished_at = finished_at or time.monotonic()
-            is_busy = any(seat.pid and here.has_reached(seat.name, Stage.READY) for seat in self._seats.values())
-            if COORDINATOR not in here.children and (not is_busy or time.monotonic() - finished_at > _FAREWELL_SECONDS):
+            is_busy = any(
+                worker.pid and here.has_reached(worker.name, Milestone.READY) for worker in self._workers.values()
+            )
+            if COORDINATOR not in here.children and (not is_busy or time.monotonic() - finished_at > _EXIT_SECONDS):
                 return
 
     def pids(self) -> dict[str, int]:
-        return {seat.name: pid for seat in self._seats.values() if (pid := seat.pid)}
+        return {worker.name: pid for worker in self._workers.values() if (pid := worker.pid)}
 
-    def _plan_seats(self) -> list[_Seat]:
+    def _plan_workers(self) -> list[_Worker]:
         here, size = self._here, self._search.workers_per_trial
         plan, cluster = here.plan, here.cluster
         first = plan.per_replica * (0 if cluster.is_chief else cluster.index + 1)
         numbers = range(first, min(first + plan.per_replica, plan.parallel_trials * size))
-        seats = []
+        workers = []
         for number, share in zip(numbers, resources.divide_this_machine(len(numbers)), strict=True):
-            members = [programs.worker_name(number - number % size + rank) for rank in range(size)]
-            seat = _Seat(programs.worker_name(number), share, programs.slot_name(number // size, size), members)
+            members = [names.worker_name(number - number % size + rank) for rank in range(size)]
+            worker = _Worker(names.worker_name(number), share, names.slot_name(number // size, size), members)
             if size > 1:
                 # No limits: a gang restarts after each trial that fails, and the search goes on without one.
-                seat.rendezvous = Rendezvous(here, here.run.gang(seat.slot), seat.name, members, gang.Limits())
+                worker.rendezvous = Rendezvous(here, here.run.gang(worker.slot), worker.name, members, gang.Limits())
                 listed = cluster.addresses[cluster.role][cluster.index] if cluster.size > 1 else "127.0.0.1:"
                 address = f"{resources.own_address(listed.rpartition(':')[0])}:{self._ports.take()}"
-                seat.readiness = Readiness(address=address, gpus=gpus.identities(share))
-            seats.append(seat)
-        return seats
+                worker.readiness = Readiness(address=address, gpus=gpus.identities(share))
+            workers.append(worker)
+        return workers
 
     def _on_exit(self, ended: Exit) -> None:
         here, has_crashed = self._here, ended.code not in set(Ending)
@@ -130,15 +134,15 @@ class _Supervisor:
         if ended.name == COORDINATOR:
             self._restart_coordinator(ended)
             return
-        seat = self._seats[ended.name]
-        if has_crashed and here.has_reached(seat.name, Stage.CLOSING) and not here.is_finished:
+        worker = self._workers[ended.name]
+        if has_crashed and here.has_reached(worker.name, Milestone.CLOSING) and not here.is_finished:
             self._closing_crashes += 1
             if self._closing_crashes >= self._search.max_crashes_per_trial:
-                raise JobError(f"{seat.name} died {self._closing_crashes} times after the last trial. It {ended}.")
-        seat.pid, seat.is_done = 0, ended.code == Ending.DONE or here.is_finished
-        if has_crashed or (seat.is_done and not seat.rendezvous):
-            seat.dead = {seat.worker: str(ended)}
-            self._dead = dict([*self._dead.items(), *seat.dead.items()][-heartbeat.DEATHS_KEPT :])
+                raise JobError(f"{worker.name} died {self._closing_crashes} times after the last trial. It {ended}.")
+        worker.pid, worker.is_done = 0, ended.code == Ending.DONE or here.is_finished
+        if has_crashed or (worker.is_done and not worker.rendezvous):
+            worker.dead = {worker.id: str(ended)}
+            self._dead = dict([*self._dead.items(), *worker.dead.items()][-heartbeat.DEATHS_KEPT :])
 
     def _watch(self, name: str, pid: int, peers: list[str]) -> None:
         shortest = min(self._search.stall_timeout, self._search.startup_timeout)
@@ -150,60 +154,64 @@ class _Supervisor:
         for name, watch in self._watches.items():
             if name not in here.children or not watch.wants_sample:
                 continue
-            limit, setting, is_ready = search.stall_timeout, "stall_timeout", here.has_reached(name, Stage.READY)
+            limit, setting, is_ready = search.stall_timeout, "stall_timeout", here.has_reached(name, Milestone.READY)
             if not is_ready and search.startup_timeout < limit:
                 limit, setting = search.startup_timeout, "startup_timeout"
             if not (stacks := watch.check(limit)):
                 continue
             account = stalls.account(limit, f"Search({setting}=...)", stacks)
-            if name == COORDINATOR or not is_ready or here.has_reached(name, Stage.CLOSING):
+            if name == COORDINATOR or not is_ready or here.has_reached(name, Milestone.CLOSING):
                 others = [
                     f"{other}:\n{each.stacks()}"
                     for other, each in self._watches.items()
                     if other != name and other in here.children
                 ]
                 raise JobError("\n".join([f"{name if is_ready else f'In tuner_fn, {name}'} {account}", *others]))
-            self._stalled = [*self._stalled, self._seats[name].worker][-heartbeat.DEATHS_KEPT :]
+            self._stalled = [*self._stalled, self._workers[name].id][-heartbeat.DEATHS_KEPT :]
             here.children.kill(name, account)
 
     def _count_false_start(self, ended: Exit) -> None:
         name = ended.name
         count = self._false_starts[name] = (
-            0 if self._here.has_reached(name, Stage.READY) else self._false_starts[name] + 1
+            0 if self._here.has_reached(name, Milestone.READY) else self._false_starts[name] + 1
         )
         if count >= crashes.MAX_IN_A_ROW:
             log = self._here.end_of_log(name)
             raise JobError(f"{name} died {count} times in a row before tuner_fn returned. It {ended}:\n{log}")
 
-    def _fill_seats(self) -> None:
-        for seat in (seat for seat in self._seats.values() if not seat.is_done):
-            if seat.rendezvous:
-                self._advance_gang(seat, seat.rendezvous)
-            elif not seat.pid:
-                self._start_worker(seat, secrets.token_hex(4), _NO_CLUSTER)
+    def _start_missing_workers(self) -> None:
+        for worker in (worker for worker in self._workers.values() if not worker.is_done):
+            if worker.rendezvous:
+                self._advance_gang(worker, worker.rendezvous)
+            elif not worker.pid:
+                self._start_worker(worker, secrets.token_hex(4), _NO_CLUSTER)
         self._write_roster()
 
-    def _advance_gang(self, seat: _Seat, rendezvous: Rendezvous) -> None:
-        if isinstance(decision := rendezvous.advance(seat.readiness), gang.Launch):
+    def _advance_gang(self, worker: _Worker, rendezvous: Rendezvous) -> None:
+        if isinstance(decision := rendezvous.advance(worker.readiness), gang.Launch):
             members = rendezvous.readiness()
             leader, *others = (member.address or "" for member in members)
-            rank = seat.members.index(seat.name)
+            rank = worker.members.index(worker.name)
             cluster = Cluster(
                 "worker" if rank else "chief", max(0, rank - 1), {"chief": (leader,), "worker": tuple(others)}
             )
             env = {**_NO_CLUSTER, **gpus.collective_environment([member.gpus for member in members])}
-            self._start_worker(seat, str(decision.generation), {**env, "TF_CONFIG": cluster.tf_config()})
-        elif seat.name not in self._here.children:
-            seat.pid = 0
+            self._start_worker(worker, str(decision.generation), {**env, **frameworks.environment(cluster)})
+        elif worker.name not in self._here.children:
+            worker.pid = 0
 
-    def _start_worker(self, seat: _Seat, incarnation: str, env: Environment) -> None:
-        seat.worker = f"{seat.slot}/{incarnation}"
-        program = programs.RunTrials(self._connect, seat.worker, seat.name == seat.members[0], seat.dead, self._stalled)
-        seat.pid = self._here.start(seat.name, program, {**seat.resources, **env}, has_peers=len(seat.members) > 1)
-        self._watch(seat.name, seat.pid, seat.members)
+    def _start_worker(self, worker: _Worker, incarnation: str, env: Environment) -> None:
+        worker.id = f"{worker.slot}/{incarnation}"
+        news = messages.Heartbeat([], worker.dead, self._stalled)
+        program = Program("tfx_flock.tuner.worker:work", (self._connect, worker.id, news))
+        worker.pid = self._here.start(
+            worker.name, program, {**worker.resources, **env}, has_peers=len(worker.members) > 1
+        )
+        self._watch(worker.name, worker.pid, worker.members)
 
     def _start_coordinator(self) -> None:
-        pid = self._here.start(COORDINATOR, programs.Coordinate(self._listen), {**_NO_CLUSTER, **resources.NO_GPU})
+        program = Program("tfx_flock.tuner.coordination:coordinate", (self._listen,))
+        pid = self._here.start(COORDINATOR, program, {**_NO_CLUSTER, **resources.NO_GPU})
         self._watch(COORDINATOR, pid, [])
 
     def _restart_coordinator(self, ended: Exit) -> None:
@@ -232,7 +240,7 @@ class _Supervisor:
         self._start_heartbeat()
 
     def _write_roster(self) -> None:
-        alive = [(seat.worker, seat.pid) for seat in self._seats.values() if seat.pid]
+        alive = [(worker.id, worker.pid) for worker in self._workers.values() if worker.pid]
         roster = heartbeat.Roster(alive, self._dead, self._stalled)
         if roster != self._roster:
             self._roster = roster

@@ -14,6 +14,8 @@ EPOCHS_FOLDER = "tfx-flock-epochs"
 
 
 class TrialFiles:
+    """The trial directories on one worker."""
+
     def __init__(self, make_directory: Callable[[str], str], store: Location, scratch: Path) -> None:
         self._make_directory, self._store, self._scratch = make_directory, store, scratch.resolve()
         self._present: dict[str, Path] = {}

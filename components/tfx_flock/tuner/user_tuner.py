@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import keras_tuner
+from keras_tuner.engine.base_tuner import BaseTuner
 from tfx.components.trainer import fn_args_utils
 
 from tfx_flock import jsonable
-from tfx_flock.compat import hyperparameters
+from tfx_flock.compat import hyperparameters, table
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
@@ -32,19 +32,21 @@ _BUILT_IN = (
 
 
 class SearchesElsewhere(BaseException):
-    """Unwinds a `tuner_fn` that calls `search()` itself, in each process but the one that may run it."""
+    """Unwinds a search that must be serial, in each process but the one that may run it."""
 
 
 @dataclass(frozen=True)
 class UserTuner:
+    """What the user's `tuner_fn` has returned."""
+
     tuner: keras_tuner.Tuner
     fit_kwargs: Mapping[str, object]
-    has_searched: bool = False
-    """Whether `tuner_fn` called `search()` itself."""
+    is_serial: bool = False
+    """Whether one worker runs the whole search as the stock Tuner would, as when `tuner_fn` has called `search()`."""
     code: str = ""
 
     def overrides(self, *methods: str) -> bool:
-        found = ((getattr(self.tuner, name), getattr(compat.BaseTuner, name)) for name in methods)
+        found = ((getattr(self.tuner, name), getattr(BaseTuner, name)) for name in methods)
         return any(getattr(own, "__func__", own) is not stock for own, stock in found)
 
     def chosen_hyperparameters(self) -> JsonObject | None:
@@ -90,17 +92,16 @@ class UserTuner:
         return bool(oracle.allow_new_entries and oracle.tune_new_entries and (has_own_fit or has_own_trial))
 
 
-@contextlib.contextmanager
-def keras_tuner_mended() -> Iterator[None]:
-    """Every change to keras-tuner that holds for a whole search."""
-    # These variables would start its own server or client.
-    unset = {name: None for name in os.environ if name.startswith("KERASTUNER_")}
-    with environment(unset), hyperparameters.mended(), compat.accepting_both_kerases():
-        yield
-
-
 def build(context: Context[SearchPlan], may_search: bool = False) -> UserTuner:
-    """Raises SearchesElsewhere if `tuner_fn` calls `search()`, unless `may_search`."""
+    """Patches keras-tuner, and calls `tuner_fn`.
+
+    Raises SearchesElsewhere if the search must be serial, unless `may_search`.
+    """
+    # These variables would start keras-tuner's own server or client.
+    context.patches.enter_context(environment({name: None for name in os.environ if name.startswith("KERASTUNER_")}))
+    context.patches.install(table.TF_KERAS_SEARCH)
+    if not ((is_patched := context.patches.install(table.SEARCH)) or may_search):
+        raise SearchesElsewhere
     working_dir = os.path.join(context.scratch, "work")
     os.makedirs(working_dir)
     properties = context.invocation.properties
@@ -113,24 +114,32 @@ def build(context: Context[SearchPlan], may_search: bool = False) -> UserTuner:
         if not may_search:
             raise SearchesElsewhere
         searches.append(original)
+        context.run.announce(
+            "serial",
+            "WARNING: tuner_fn called tuner.search() itself, so the search was NOT PARALLEL. It has no journal or "
+            "report, and Search's settings and warm_start had no effect. Remove the call: the Tuner makes it, with "
+            "fit_kwargs.",
+        )
         with hyperparameters.mended():
             return original(*args, **kwargs)
 
     tuner_fn = user_code.function(context, "tuner_fn")
+    if not is_patched:
+        return checked(tuner_fn.call(fn_args), is_serial=True)
     with (
         compat.confined_to(working_dir),
         hyperparameters.repeatable_discovery(),
-        wrapping(compat.BaseTuner, "search", search),
+        wrapping(BaseTuner, "search", search),
     ):
         result = tuner_fn.call(fn_args)
     return checked(result, bool(searches), tuner_fn.code)
 
 
-def checked(result: object, has_searched: bool = False, code: str = "") -> UserTuner:
+def checked(result: object, is_serial: bool = False, code: str = "") -> UserTuner:
     tuner, fit_kwargs = getattr(result, "tuner", None), getattr(result, "fit_kwargs", None)
-    if not isinstance(tuner, compat.BaseTuner) or not isinstance(fit_kwargs, Mapping):
+    if not isinstance(tuner, BaseTuner) or not isinstance(fit_kwargs, Mapping):
         raise ConfigError(
             f"tuner_fn returned {repr(result)[:200]}. It must return "
             "TunerFnResult(tuner=<a keras_tuner tuner>, fit_kwargs=<a dict>)."
         )
-    return UserTuner(tuner, fit_kwargs, has_searched, code)
+    return UserTuner(tuner, fit_kwargs, is_serial, code)

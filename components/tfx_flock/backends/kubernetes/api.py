@@ -38,10 +38,12 @@ _ADVICE = {
 
 
 class Forbidden(JobError):
-    pass
+    """A request that the service account has no right to make."""
 
 
 class Api:
+    """A client for the few kinds of object that a job needs."""
+
     def __init__(self, settings: Kubernetes) -> None:
         configuration = client.Configuration()
         self.is_in_cluster = "KUBERNETES_SERVICE_HOST" in os.environ and not (settings.kubeconfig or settings.context)

@@ -30,6 +30,8 @@ _PROBLEMS_SHOWN = 3
 
 
 class KubernetesBackend:
+    """The backend that runs a job as pods."""
+
     poll_seconds = 2.0
 
     def __init__(self, settings: Kubernetes) -> None:

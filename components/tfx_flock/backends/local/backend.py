@@ -24,13 +24,18 @@ _GRACE_SECONDS = 10
 
 @dataclasses.dataclass
 class _Host:
+    """The top process of one local job."""
+
     process: subprocess.Popen[bytes]
     folder: Path
     final: Status | None = None
 
 
 class LocalBackend:
-    """Its jobs end with the thread that submitted them, so no other process can find one."""
+    """The backend that runs a job on this machine.
+
+    Its jobs end with the thread that submitted them, so no other process can find one.
+    """
 
     poll_seconds = 0.05
 

@@ -50,6 +50,8 @@ _SERVICE_ERRORS = (exceptions.GoogleAPICallError, auth_exceptions.GoogleAuthErro
 
 
 class VertexBackend:
+    """The backend that runs a job as a Vertex AI CustomJob."""
+
     def __init__(self, settings: Vertex) -> None:
         self._settings = settings
         self._emulator = os.environ.get(EMULATOR_VARIABLE)

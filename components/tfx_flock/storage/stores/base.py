@@ -14,7 +14,7 @@ CHUNK_BYTES = 8 * 2**20
 
 
 class StorageError(FlockError, OSError):
-    """Waiting would not help. An object that is not there is FileNotFoundError instead, and nothing else is."""
+    """A store's error that waiting would not mend. A missing object, and nothing else, is FileNotFoundError."""
 
 
 class Unavailable(StorageError):
@@ -23,6 +23,8 @@ class Unavailable(StorageError):
 
 @dataclass(frozen=True, order=True)
 class Entry:
+    """One object or folder in a listing."""
+
     name: str
     """Relative to the folder that was listed."""
     is_folder: bool = False
@@ -30,6 +32,8 @@ class Entry:
 
 
 class Store(Protocol):
+    """The interface of a place that holds objects."""
+
     def write(self, uri: str, data: bytes, durable: bool, private: bool) -> None: ...
 
     def upload(self, uri: str, source: Path, durable: bool, may_move: bool) -> None: ...

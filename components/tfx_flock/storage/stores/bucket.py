@@ -22,6 +22,8 @@ def split(uri: str) -> tuple[str, str]:
 
 
 class Bucket(abc.ABC):
+    """The base of the stores that are buckets."""
+
     RIGHTS: ClassVar[Mapping[Verb, str]]
 
     @abc.abstractmethod

@@ -54,6 +54,8 @@ def explained(verb: str, path: str | Path) -> Iterator[None]:
 
 
 class Disk:
+    """The store for local and mounted paths."""
+
     def write(self, uri: str, data: bytes, durable: bool, private: bool) -> None:
         opener = functools.partial(os.open, mode=0o600 if private else 0o666)
         with replacing(uri, durable) as partial, open(partial, "wb", opener=opener) as file:

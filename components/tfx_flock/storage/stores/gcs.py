@@ -28,6 +28,8 @@ _NETWORK_ERRORS = (
 
 
 class CloudStorage(bucket.Bucket):
+    """The store for `gs://`."""
+
     RIGHTS: ClassVar[Mapping[Verb, str]] = {
         "read": "storage.objects.get",
         "write": "storage.objects.create and storage.objects.delete",

@@ -42,6 +42,8 @@ _MAY_PASS = ("RequestTimeout", "NoSuchUpload", "BadDigest", "IncompleteBody", "X
 
 
 class S3(bucket.Bucket):
+    """The store for `s3://` and `minio://`."""
+
     RIGHTS: ClassVar[Mapping[Verb, str]] = {
         "read": "s3:GetObject and s3:ListBucket",  # Without the second, a missing object is a 403 too.
         "write": "s3:PutObject",

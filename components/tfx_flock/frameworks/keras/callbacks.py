@@ -1,0 +1,83 @@
+"""What Keras's own callbacks keep beside their plain attributes."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import keras
+import tf_keras
+
+from tfx_flock.compat.names import Keras3
+from tfx_flock.compat.patching import patched
+from tfx_flock.frameworks.keras.variables import names_for
+
+Callback: TypeAlias = keras.callbacks.Callback
+
+
+def _both(name: str) -> tuple[type[Callback], type[Callback]]:
+    return getattr(keras.callbacks, name), getattr(tf_keras.callbacks, name)
+
+
+ANY, BACKUPS, CSV_LOGGERS = _both("Callback"), _both("BackupAndRestore"), _both("CSVLogger")
+LAMBDAS, MODEL_CHECKPOINTS = _both("LambdaCallback"), _both("ModelCheckpoint")
+PROGRESS_BARS, TENSORBOARDS = _both("ProgbarLogger"), _both("TensorBoard")
+
+
+def _of_this_process(callback: Callback) -> set[str]:
+    """The attributes that a new process makes for itself."""
+    found, names = {"model", Keras3.model.name, "params", "validation_data"}, names_for(callback)
+    if isinstance(callback, CSV_LOGGERS):
+        found |= {"csv_file", "writer", "append_header"}
+    if isinstance(callback, TENSORBOARDS):
+        logging = (names.writers, names.summary_state, names.writes_graph, names.is_tracing, names.is_profiling)
+        found |= {each.name for each in logging}
+    return found
+
+
+def members(callback_list: keras.callbacks.CallbackList) -> list[Callback]:
+    """As the user gave them."""
+    return [getattr(callback, "adapted", callback) for callback in callback_list.callbacks]
+
+
+def flush(callback_list: keras.callbacks.CallbackList) -> None:
+    """Waits for hooks that Keras 3 runs on other threads, and for TensorBoard's writers."""
+    if isinstance(callback_list, keras.callbacks.CallbackList):
+        Keras3.flush.of(callback_list)()
+    for callback in members(callback_list):
+        for writer in names_for(callback).writers.of(callback).values() if isinstance(callback, TENSORBOARDS) else ():
+            writer.flush()
+
+
+def attributes(callback: Callback) -> dict[str, object]:
+    left_out = _of_this_process(callback)
+    return {name: value for name, value in vars(callback).items() if name not in left_out}
+
+
+def is_from_a_library(callback: Callback) -> bool:
+    return is_library_class(type(callback))
+
+
+def is_library_class(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in ("keras", "tf_keras", "keras_tuner", "tensorboard")
+
+
+def added_to(model: keras.Model) -> dict[str, object]:
+    """What a callback may have left on its model, other than numbers, which are saved with the model."""
+    public = ((name, value) for name, value in getattr(model, "__dict__", {}).items() if name[0] != "_")
+    theirs = ("_names", "inputs", "outputs")
+    return {name: each for name, each in public if not (name.endswith(theirs) or isinstance(each, int | float | None))}
+
+
+def choose_direction(callback: Callback) -> None:
+    """Keras 3 does this after the first epoch, and would then change the sign of a restored `min_delta`."""
+    if getattr(callback, "monitor_op", True) is None:
+        Keras3.choose_direction.of(callback, lambda: None)()
+
+
+def close_csv(logger: Callback) -> None:
+    (keras if isinstance(logger, keras.callbacks.Callback) else tf_keras).callbacks.CSVLogger.on_train_end(logger)
+
+
+def reopen_csv(logger: Callback) -> None:
+    with patched(logger, "append", True):
+        (keras if isinstance(logger, keras.callbacks.Callback) else tf_keras).callbacks.CSVLogger.on_train_begin(logger)

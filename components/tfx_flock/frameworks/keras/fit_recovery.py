@@ -1,0 +1,220 @@
+"""Lets one `fit` be killed at any step, and still end as if it had not been.
+
+A restarted `fit` runs Keras's own loop from its first epoch, with the callbacks silenced and the steps replayed.
+That brings the data, and all that Keras counts, to the checkpoint's step. There the state is loaded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import cast
+
+import keras
+import tensorflow as tf
+
+from tfx_flock.compat.table import CHECKPOINTS, Patches, PatchSet
+from tfx_flock.frameworks.keras import callbacks, fits, random_state, values
+from tfx_flock.frameworks.keras.calls import Call
+from tfx_flock.frameworks.keras.fit_snapshot import FitSnapshot
+from tfx_flock.frameworks.keras.fits import Fit, numbers
+from tfx_flock.frameworks.tensorflow import datasets
+from tfx_flock.recovery import policy
+from tfx_flock.recovery.checkpoint import Checkpoint, FitPart
+from tfx_flock.recovery.checkpointer import Checkpointer
+from tfx_flock.recovery.notice import NOTICE
+from tfx_flock.recovery.policy import After, SavePoint
+from tfx_flock.recovery.states import FitState
+from tfx_flock.storage.location import Location
+from tfx_flock.storage.notes import Epoch
+
+
+class FitRecovery:
+    """The checkpoints of one `fit`: it saves them, and replays a restarted fit up to the last.
+
+    It is a context manager around the fit. `on_restored` gets the epochs that the checkpoint holds.
+    """
+
+    _checkpointer: Checkpointer
+    _checkpoint: Checkpoint
+    _saved: FitPart
+
+    def __init__(
+        self, fit: Fit, checkpointer: Checkpointer | None, patches: Patches, on_restored: Callable[[list[Epoch]], None]
+    ) -> None:
+        self._fit, self._model, self._patches, self._on_restored = fit, fit.model, patches, on_restored
+        self.state, self._undo = FitState.NEW, contextlib.ExitStack()
+        self._began = self._voted_at = time.monotonic()
+        self._steps_between_votes = self._steps_until_vote = 1
+        self._is_cut_short = False
+        if checkpointer:
+            self._checkpointer = checkpointer
+            with self.guarding(CHECKPOINTS):
+                self._open()
+        if self.state is FitState.NEW:
+            self._become(FitState.UNSAVED)
+
+    def __enter__(self) -> None:
+        if self.state is FitState.TRAINING:
+            self._undo.enter_context(NOTICE.awaited())
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._undo.close()
+        if kind is None:
+            self._become(FitState.ENDED, "the fit ended before its checkpoint's step")
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.state is FitState.REPLAYING
+
+    @contextlib.contextmanager
+    def guarding(self, row: PatchSet) -> Iterator[None]:
+        """Around a hook of ours, a fault in which also ends the checkpoints."""
+        with fits.guarding(self._patches, row, self._model):
+            yield
+        problem = self._patches.problem(CHECKPOINTS) or self._patches.problem(fits.patch_set_of(self._model))
+        if problem and self.state in (FitState.REPLAYING, FitState.TRAINING):
+            self._become(FitState.UNSAVED, f"its checkpoint could not be restored: {problem}")
+            self._undo.close()
+
+    def before_train_begin(self, callback_list: keras.callbacks.CallbackList) -> None:
+        if self._is_active:
+            with self.guarding(CHECKPOINTS):
+                self._snapshot = FitSnapshot(self._fit, self.call, self._checkpointer, callback_list)
+
+    def after_train_begin(self) -> None:
+        if self._is_active:
+            with self.guarding(CHECKPOINTS):
+                self._undo.enter_context(self._snapshot.following())
+                if self.is_replaying:
+                    self._snapshot.training.replay(
+                        self._saved.training, values.decode(self._saved.last_logs, self._checkpoint.get)
+                    )
+                    self._snapshot.validation.replay(self._saved.validation, None)
+
+    def before_step(self, function: str) -> None:
+        if self._is_active:
+            with self.guarding(CHECKPOINTS):
+                self._snapshot.before_step(function, self._checkpoint if self.is_replaying else None)
+
+    def after_step(self, epochs: list[Epoch], batches: int) -> None:
+        self._steps_until_vote -= 1
+        self._is_cut_short = bool(self._model.stop_training)
+        if self.state is not FitState.TRAINING or self._steps_until_vote > 0 or self._is_cut_short:
+            return
+        # Under parameter servers, a step returns before it has run.
+        if isinstance(self._model.distribute_strategy, tf.distribute.ParameterServerStrategy):
+            return
+        if self.call.workers.size > 1:
+            seconds, self._voted_at = time.monotonic() - self._voted_at, time.monotonic()
+            self._steps_between_votes = policy.steps_until_vote(self._steps_between_votes, seconds)
+        self._vote(SavePoint(After.STEP), epochs, batches)
+
+    def after_epoch(self, epochs: list[Epoch]) -> None:
+        if self.state is FitState.TRAINING:
+            after = After.LAST_EPOCH if epochs[-1].is_last else After.EPOCH
+            self._vote(SavePoint(after, epochs[-1].done, time.monotonic() - self._began), epochs, None)
+
+    def replay_epoch_begin(self, epoch: int, call_callbacks: Callable[[], None]) -> None:
+        """The hooks of the epoch that the checkpoint lies in may need what `on_epoch_begin` sets up."""
+        if epoch != self._fit.epochs.start + len(self._saved.epochs):
+            return
+        if not self._saved.epochs:
+            call_callbacks()
+            return
+        with self.guarding(CHECKPOINTS):
+            self._snapshot.load(self._checkpoint)
+        before = random_state.capture()
+        call_callbacks()
+        random_state.restore(before)
+
+    def replay_step(self) -> None:
+        calls = self._snapshot.training.counts.calls
+        if calls == 1:
+            self._random_state_at_first = random_state.capture()
+        if calls == self._saved.training.calls and self._saved.step is not None:
+            self._resume()
+        elif calls == self._saved.training.calls:
+            self._model.stop_training = self._is_cut_short = self._saved.is_cut_short
+
+    def replay_epoch_end(self, epoch: int) -> None:
+        if self._saved.step is None and epoch + 1 == self._saved.epochs[-1].done:
+            self._resume()
+
+    @property
+    def _is_active(self) -> bool:
+        return self.state in (FitState.REPLAYING, FitState.TRAINING)
+
+    def _become(self, state: FitState, obstacle: str = "") -> None:
+        if not self.state.can_become(state):
+            self._checkpointer.start_again(self.call, obstacle)
+        self.state = state
+
+    def _open(self) -> None:
+        if self._patches.problem(CHECKPOINTS) or _is_left_to_backup(self._fit, self._checkpointer):
+            return
+        self.call = Call.of_fit(self._fit, self._checkpointer)
+        if checkpoint := self._checkpointer.open(self.call):
+            self._checkpoint, self._saved = checkpoint, cast(FitPart, checkpoint.record.fit)
+        self._become(FitState.REPLAYING if checkpoint else FitState.TRAINING)
+
+    def _vote(self, point: SavePoint, epochs: list[Epoch], batches: int | None) -> None:
+        with self.guarding(CHECKPOINTS):
+            vote = self._checkpointer.vote(self.call, point, self._steps_between_votes)
+            self._steps_between_votes = self._steps_until_vote = vote.steps_until_next
+            problem = self._patches.problem(CHECKPOINTS)  # A hook may have failed while the step was traced.
+            if vote.save and not self._checkpointer.is_blocked(self.call, problem or self._snapshot.obstacle()):
+                self._snapshot.save(epochs, batches, self._is_cut_short)
+            if vote.exit:
+                self._checkpointer.exit(self.call)
+
+    def _resume(self) -> None:
+        saved = self._saved
+        with self.guarding(CHECKPOINTS):
+            self._snapshot.load(self._checkpoint)
+            # A generator that the data draws from is where it should be, give or take the batches that are read ahead.
+            is_over, now = saved.step is None and saved.epochs[-1].is_last, random_state.capture()
+            states = self._checkpoint.record.workers[self.call.workers.rank].generators
+            moved = [name for name in states if not is_over and now.get(name) != self._random_state_at_first.get(name)]
+            random_state.restore({name: each for name, each in states.items() if name not in moved})
+            self._snapshot.training.replay(None, None)
+            self._snapshot.validation.replay(None, None)
+            self._checkpointer.say(self._describe(is_over, any(now[name] != states[name] for name in moved)))
+        self._become(FitState.TRAINING)
+        del self._checkpoint  # Its file takes up the disk until it is closed.
+        self._undo.enter_context(NOTICE.awaited())
+        self._on_restored(saved.epochs)
+
+    def _describe(self, is_over: bool, has_drawn_otherwise: bool) -> str:
+        saved, title = self._saved, self.call.title
+        if is_over:
+            return f"{title} had finished, and is restored."
+        done = self._fit.epochs.start + len(saved.epochs)
+        where = f"epoch {done}" if saved.step is None else f"step {saved.step} of epoch {done + 1}"
+        first = numbers(self._snapshot.training.first_logs)
+        comparable = {name: value for name, value in saved.first_logs.items() if not math.isnan(value)}
+        is_same = all(math.isclose(first.get(name, value), value, rel_tol=1e-5) for name, value in comparable.items())
+        if is_same and not has_drawn_otherwise and not datasets.is_racy(self._fit.arguments.get("x")):
+            return f"{title} resumes after {where}."
+        return (
+            f"{title} resumes after {where}, at the same position in its data. Not all of its draws have a "
+            "seed of their own, so the order of its data cannot be replayed for certain."
+        )
+
+
+def _is_left_to_backup(fit: Fit, checkpointer: Checkpointer) -> bool:
+    """BackupAndRestore restores less, so it gives way, unless it is the user's own kind or has a backup already."""
+    backups = [callback for callback in fit.callbacks if isinstance(callback, callbacks.BACKUPS)]
+    if not backups:
+        return False
+    is_list = isinstance(fit.arguments.get("callbacks"), fit.library.callbacks.CallbackList)
+    if is_list or any(type(each) not in callbacks.BACKUPS or Location.of(each.backup_dir).names() for each in backups):
+        checkpointer.say(
+            "WARNING: BackupAndRestore is in charge of a fit, so a restart resets its callbacks and its data."
+        )
+        return True
+    checkpointer.say("WARNING: BackupAndRestore is replaced by the job's own checkpoints, which restore more.")
+    fit.arguments["callbacks"] = [callback for callback in fit.callbacks if callback not in backups]
+    return False

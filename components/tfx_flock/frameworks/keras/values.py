@@ -1,0 +1,75 @@
+"""Plain Python and NumPy values as JSON, with their types, so that nothing stored is ever unpickled."""
+
+from __future__ import annotations
+
+import base64
+from collections import deque
+from collections.abc import Callable
+from typing import cast
+
+import numpy as np
+import tensorflow as tf
+
+from tfx_flock import jsonable
+from tfx_flock.jsonable import Json
+
+Put = Callable[[memoryview], str]
+"""Keeps large bytes elsewhere, and returns their name."""
+Get = Callable[[str], bytes]
+
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_INLINE_BYTES = 1024
+
+
+class NotPlain(Exception):
+    """The error for a value that cannot be stored without pickling it."""
+
+
+def _inline(data: memoryview) -> str:
+    return base64.b64encode(data).decode()
+
+
+def encode(value: object, put: Put) -> Json:
+    """Raises NotPlain."""
+    try:
+        return _encode(value, put)
+    except (RecursionError, TypeError, ValueError):
+        raise NotPlain from None
+
+
+def _encode(value: object, put: Put) -> Json:
+    kind = type(value)
+    if kind in (type(None), bool, int, float, str):
+        return cast(Json, value)
+    if isinstance(value, list | tuple | set | frozenset) and kind in _CONTAINERS.values():
+        return [kind.__name__, [_encode(item, put) for item in value]]
+    if isinstance(value, dict) and kind is dict:
+        return ["dict", [_encode(item, put) for item in value.items()]]
+    if isinstance(value, deque):
+        return ["deque", [_encode(item, put) for item in value], value.maxlen]
+    is_tensor = isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) and value.dtype.is_numpy_compatible
+    if not (is_tensor or kind is np.ndarray or isinstance(value, np.generic)):
+        raise NotPlain
+    array = np.asarray(value.numpy() if isinstance(value, tf.Tensor) else value)
+    if array.dtype.hasobject or (is_tensor and array.dtype.kind == "S"):
+        raise NotPlain
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    form = "tensor" if is_tensor else "array" if kind is np.ndarray else "scalar"
+    dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str  # bfloat16 has only a name.
+    is_small = data.nbytes <= _INLINE_BYTES
+    return [form, dtype, list(array.shape), is_small, _inline(data) if is_small else put(data)]
+
+
+def decode(encoded: Json, get: Get) -> object:
+    match encoded:
+        case ["dict", list(items)]:
+            return dict(cast(tuple[object, object], decode(item, get)) for item in items)
+        case ["deque", list(items), int() | None as limit]:
+            return deque((decode(item, get) for item in items), limit)
+        case [str(kind), list(items)]:
+            return _CONTAINERS[kind](decode(item, get) for item in items)
+        case [str(form), str(dtype), shape, bool(is_small), str(content)]:
+            data = base64.b64decode(content) if is_small else get(content)
+            array = np.frombuffer(data, dtype).reshape(jsonable.load(list[int], shape)).copy()
+            return tf.constant(array) if form == "tensor" else array if form == "array" else array[()]
+    return encoded

@@ -1,0 +1,239 @@
+"""Finds the variables that a model, an optimizer or a callback holds, in either Keras, and reads and sets them."""
+
+from __future__ import annotations
+
+import site
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import keras
+import keras_tuner
+import numpy as np
+import tensorflow as tf
+import tf_keras
+
+from tfx_flock.compat.names import Keras3, State, TfKeras
+from tfx_flock.frameworks.tensorflow.tracing import StepState
+from tfx_flock.recovery.checkpoint import LayerAttributes
+
+_LEGACY_OPTIMIZER = tf_keras.optimizers.legacy.Optimizer
+_OPTIMIZERS = (
+    keras.Optimizer,
+    tf_keras.optimizers.Optimizer,
+    _LEGACY_OPTIMIZER,
+    tf_keras.mixed_precision.LossScaleOptimizer,
+)
+_METRICS = (keras.Metric, tf_keras.metrics.Metric)
+_PUBLIC_HOLDERS = (
+    *_OPTIMIZERS,
+    *_METRICS,
+    tf.Module,
+    tf.random.Generator,
+    keras.Layer,
+    keras.Loss,
+    keras.random.SeedGenerator,
+    tf_keras.losses.Loss,
+)
+VARIABLES = (tf.Variable, keras.Variable)
+_SITE_PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A variable of TensorFlow or of either Keras, with or without a strategy, which can be read and set as bytes."""
+
+    given: tf.Variable
+    """As user code holds it."""
+    copies: list[tf.Variable]
+    """One for each of this worker's devices."""
+    is_per_replica: bool
+    """Whether the copies differ, as a metric's totals do."""
+    holder: object = None
+    """The innermost optimizer or metric on the way to it."""
+
+    @classmethod
+    def of(cls, given: tf.Variable, holder: object = None) -> Variable:
+        value = given.value if isinstance(given, keras.Variable) else given
+        value = State.uncast.of(value) if isinstance(value, State.autocast.get()) else value
+        while isinstance(value, State.aggregating.get() | State.caching.get()):
+            value = State.on_server.of(value)
+        value = State.value_container.get()(value)
+        if isinstance(value, tf.distribute.DistributedValues):
+            return cls(given, list(value.values), value.synchronization == tf.VariableSynchronization.ON_READ, holder)
+        return cls(given, [value], False, holder)
+
+    @property
+    def signature(self) -> str:
+        first, count = self.copies[0], len(self.copies) if self.is_per_replica else 1
+        return f"{count} {first.dtype.name}{first.shape}"
+
+    @property
+    def is_in_metric(self) -> bool:
+        return isinstance(self.holder, _METRICS)
+
+    def read(self, copy: int = 0) -> memoryview:
+        """On a CPU these are the variable's own bytes, not a copy of them."""
+        value = self.copies[copy].read_value()
+        if value.dtype == tf.string or not self.copies[copy].shape.is_fully_defined():
+            return memoryview(tf.io.serialize_tensor(value).numpy())
+        return memoryview(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+
+    def write(self, data: bytes, copy: int | None = None) -> None:
+        first = self.copies[0]
+        if first.dtype == tf.string or not first.shape.is_fully_defined():
+            value = tf.io.parse_tensor(data, first.dtype)
+        else:
+            value = np.frombuffer(data, first.dtype.as_numpy_dtype).reshape(first.shape)
+        for target in self.copies if copy is None else [self.copies[copy]]:
+            with tf.device(target.device):
+                target.assign(value, read_value=False)
+
+
+@dataclass
+class VariableIndex:
+    """The variables and optimizers that some objects lead to.
+
+    Each has a path of attribute names, which is the same in any process that has run the same code.
+    """
+
+    variables: dict[str, Variable] = field(default_factory=dict)
+    optimizers: dict[str, keras.Optimizer] = field(default_factory=dict)
+    _seen: dict[int, object] = field(default_factory=dict)
+
+    def add(self, roots: Mapping[str, object]) -> VariableIndex:
+        """What an earlier root leads to keeps the path from that one."""
+        for root in roots.items():
+            queue: deque[tuple[str, object, object, bool]] = deque([(*root, None, True)])
+            while queue:
+                path, thing, holder, may_be_users = queue.popleft()
+                if isinstance(thing, VARIABLES):
+                    self._add_variable(path, Variable.of(thing, holder))
+                elif id(thing) not in self._seen:
+                    self._seen[id(thing)] = thing
+                    if isinstance(thing, _OPTIMIZERS):
+                        self.optimizers[path] = thing
+                    holder = thing if isinstance(thing, (*_OPTIMIZERS, *_METRICS)) else holder
+                    further = is_holder(thing) or (may_be_users and isinstance(thing, list | tuple | dict))
+                    queue += ((f"{path}.{name}", part, holder, further) for name, part in _parts(thing, may_be_users))
+        return self
+
+    def leave_out(self, given: object) -> VariableIndex:
+        if isinstance(given, VARIABLES):
+            first = Variable.of(given).copies[0]
+            self._seen[id(first.handle)] = first
+        return self
+
+    def add_used(self, step: str, state: StepState) -> None:
+        """Those of a step's variables that nothing has led to."""
+        known = len(self.variables)
+        counters = [Variable(counter, [counter], is_per_replica=True) for counter in state.counters]
+        for variable in (*counters, *map(Variable.of, state.used.values())):
+            self._add_variable(f"{step}.{len(self.variables) - known}", variable)
+
+    def _add_variable(self, path: str, variable: Variable) -> None:
+        if (first := variable.copies[0]) is not None and id(first.handle) not in self._seen:
+            self._seen[id(first.handle)], self.variables[path] = first, variable
+
+    def trained_by(self, optimizer: keras.Optimizer) -> list[str]:
+        """The paths of the variables that it has been built for, in its order."""
+        if isinstance(optimizer, keras.Optimizer):
+            paths = {id(each.copies[0]): path for path, each in self.variables.items()}
+            return [paths.get(id(Variable.of(each).copies[0]), "") for each in Keras3.trained.of(optimizer)]
+        own = vars(optimizer)
+        if not (keys := own.get(TfKeras.trained.name) or own.get(TfKeras.slots.name)):
+            return [""] if isinstance(optimizer, _LEGACY_OPTIMIZER) and own.get(TfKeras.has_hypers.name) else []
+        by_key = {key: path for path, each in self.variables.items() for key in _keys_of(each)}
+        return [by_key.get(key, "") for key in keys]
+
+    def build(self, optimizer: keras.Optimizer, paths: Sequence[str]) -> None:
+        """Makes the variables that its first step would."""
+        trained = [self.variables[path].given for path in paths if path]
+        strategy = names_for(optimizer).strategy.of(optimizer, None) or tf.distribute.get_strategy()
+        with strategy.scope():
+            if isinstance(optimizer, _LEGACY_OPTIMIZER):
+                TfKeras.create_weights.of(optimizer)(trained)
+            elif not self.trained_by(optimizer):
+                optimizer.build(trained)
+
+
+def _keys_of(variable: Variable) -> set[object]:
+    value = State.value_container.get()(variable.copies[0])
+    return {TfKeras.unique_id.of(value, None), TfKeras.shared_name.of(value, None)}
+
+
+def _parts(thing: object, may_be_users: bool) -> Iterator[tuple[object, object]]:
+    parts: Iterable[tuple[object, object]] = ()
+    if isinstance(thing, list | tuple):
+        parts = () if thing and isinstance(thing[0], int | float | np.generic) else enumerate(thing)
+    elif isinstance(thing, dict):
+        parts = enumerate(thing.values())  # Keys can hold names that Keras numbers across the whole process.
+    elif is_holder(thing) or (may_be_users and is_users(thing.__class__)):
+        repeats = (State.dependencies.name, State.dependency_names.name)  # Of what its attributes hold.
+        parts = sorted(item for item in getattr(thing, "__dict__", {}).items() if item[0] not in repeats)
+    return ((name, part) for name, part in parts if not isinstance(part, str | int | float | None))
+
+
+def is_holder(thing: object) -> bool:
+    """Whether it is a library's object that may hold variables."""
+    private = (State.random_generator, State.container, State.loss_scale, State.sharded)
+    return isinstance(thing, (*_PUBLIC_HOLDERS, *(kind.get() for kind in private)))
+
+
+def names_for(thing: object) -> type[Keras3] | type[TfKeras]:
+    """The private names of the Keras that it belongs to."""
+    is_legacy = any(kind.__module__.startswith("tf_keras.") for kind in type(thing).__mro__)
+    return TfKeras if is_legacy else Keras3
+
+
+def is_users(kind: type) -> bool:
+    if issubclass(kind, keras_tuner.Tuner) or kind.__module__.startswith("tfx_flock"):
+        return False
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return kind.__module__.partition(".")[0] not in sys.stdlib_module_names and not file.startswith(_SITE_PACKAGES)
+
+
+def layers(model: keras.Model) -> list[keras.Layer]:
+    return list(names_for(model).layers.of(model, list)())
+
+
+def weights(model: keras.Model) -> list[Variable]:
+    """In an order that freezing a layer does not change."""
+    found = []
+    for layer in layers(model):
+        for kind in (names_for(layer).trainable, names_for(layer).non_trainable):
+            found += [Variable.of(each) for each in vars(layer).get(kind.name, ()) if isinstance(each, VARIABLES)]
+    return found
+
+
+def steps_per_execution(model: keras.Model) -> int:
+    count = model.steps_per_execution or 1
+    return int(Variable.of(count).copies[0].numpy() if isinstance(count, VARIABLES) else count)
+
+
+def steps_taken(optimizer: keras.Optimizer | None) -> int:
+    """Without making its counter, as a legacy optimizer's property would."""
+    counter = names_for(optimizer).iterations.of(getattr(optimizer, "inner_optimizer", optimizer), None)
+    return 0 if counter is None else int(Variable.of(counter).copies[0].numpy())
+
+
+def attributes(model: keras.Model) -> LayerAttributes:
+    """The Python numbers in its layers, which a callback or a trace may change."""
+    found: LayerAttributes = {}
+    for number, layer in enumerate(layers(model)):
+        own = {name: value for name, value in vars(layer).items() if name[0] != "_" and name != "built"}
+        seed = TfKeras.seed.of(vars(layer).get(TfKeras.layer_generator.name), None)
+        own |= {"trainable": layer.trainable, TfKeras.seed.name: seed}
+        found |= {f"{number}.{name}": value for name, value in own.items() if type(value) in (bool, int, float)}
+    return found
+
+
+def set_attributes(model: keras.Model, values: LayerAttributes) -> None:
+    by_number = {str(number): layer for number, layer in enumerate(layers(model))}
+    for key, value in values.items():
+        number, _, name = key.partition(".")
+        owner = by_number.get(number)
+        owner = TfKeras.layer_generator.of(owner, None) if name == TfKeras.seed.name else owner
+        if owner is not None and getattr(owner, name, None) != value:
+            setattr(owner, name, value)

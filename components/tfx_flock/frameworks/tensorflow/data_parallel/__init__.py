@@ -1,0 +1,42 @@
+"""Makes several workers under MultiWorkerMirroredStrategy give the result of one process.
+
+| File | Job |
+|---|---|
+| `patch_sets` | Lists every change to Keras and TensorFlow that the files below need |
+| `joining` | Lets the strategy be made after the first op |
+| `batches` | The chief reads each batch, and every replica takes its rows of it |
+| `models` | Gives a model of either Keras the step below, or refuses it |
+| `distributed_step` | Runs `train_step` or `test_step` on all replicas |
+| `replica_step` | The arithmetic by which replicas' numbers become the whole batch's |
+| `losses`, `metrics` | Keras's and TensorFlow's functions, made to use that arithmetic |
+| `probing` | Finds out how hand-written reductions combine, and refuses a step that mixes rows |
+
+Other strategies keep upstream's behaviour. docs/training.md has the rules as a user sees them.
+"""
+
+from __future__ import annotations
+
+import os
+
+from tfx_flock.compat import table
+from tfx_flock.errors import ConfigError
+
+EXACT_VARIABLE = "TFX_FLOCK_EXACT"
+NO_PARAMETER_SERVERS = (
+    "`fit` does not run under ParameterServerStrategy. Use tf_keras or a custom loop, or drop the servers"
+)
+
+
+def must_be_exact() -> bool:
+    return os.environ.get(EXACT_VARIABLE, "").strip().lower() not in ("0", "false", "no", "off")
+
+
+def install(patches: table.Patches) -> None:
+    """Raises ConfigError if it cannot, unless the user has switched it off."""
+    if patches.install(table.DATA_PARALLEL):
+        patches.install(table.DATA_PARALLEL_KERAS)
+    elif not patches.is_switched_off(table.DATA_PARALLEL):
+        raise ConfigError(
+            f"Several workers cannot give one process's result, as {patches.problem(table.DATA_PARALLEL)}. "
+            "Install a tested version, or use one worker."
+        )
