@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 UV = $(shell command -v uv || echo .tools/uv/bin/uv)
 
-.PHONY: install demo demo-vertex image test test-parity test-browser buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
+.PHONY: install demo demo-vertex image test test-parity test-examples test-browser buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -22,8 +22,12 @@ image:
 test-image: image
 	scripts/test-image.sh
 
+# The tests also wait, so more of them than there are cores run at once.
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "not browser"
+	$(BIN)/pytest -n 3 --dist worksteal -m "not browser"
+
+test-examples: install
+	$(BIN)/pytest -n 2 tests/examples
 
 test-parity: install
 	$(BIN)/pytest -n 2 --dist worksteal tests/parity $(PARITY_OPTIONS)
@@ -34,7 +38,6 @@ test-browser: install
 buckets: install
 	scripts/install-buckets.sh
 
-# The tests mostly wait, so more of them than there are cores run at once.
 test-buckets: buckets
 	$(BIN)/pytest -n 3 --dist worksteal tests/buckets
 

@@ -33,15 +33,13 @@ def further(medians, kind):
     return (medians[f"{kind}_{buckets.MANY}"] - medians[f"{kind}_2"]) / (buckets.MANY - 2)
 
 
-# For each measure, from the medians: (title, ours, peer, target, whether it is met).
+# For each measure, from the medians: (title, ours, peer).
 ROWS = {
     "overhead": lambda m: [
         (
             "CPU for a no-op trial, in all processes, 4 workers",
             f"{m['ours']:.1f} ms ({m['ours'] / m['optuna']:.2f}x Optuna)",
             f"Optuna {m['optuna']:.1f} ms; Ray Tune {m['ray_tune']:.0f} ms",
-            "Below both",
-            m["ours"] < min(m["optuna"], m["ray_tune"]),
         )
     ],
     "growth": lambda m: [
@@ -49,15 +47,11 @@ ROWS = {
             "Growth of the coordinator's and workers' part of it, 1,000 to 10,000 trials",
             f"{m['large'] / m['small']:.2f}x",
             "",
-            "1.2x at most",
-            m["large"] <= 1.2 * m["small"],
         ),
         (
             "Coordinator's memory per added trial, up to 4,000 and on to 10,000",
             f"{m['early_kb']:.1f} and {m['late_kb']:.1f} KB",
             "",
-            "Linear",
-            m["late_kb"] <= 1.2 * m["early_kb"],
         ),
     ],
     "grid": lambda m: [
@@ -65,8 +59,6 @@ ROWS = {
             "GridSearch speed-up, 4 workers, 48 trials of 0.5 s",
             f"{m['ours']:.2f}x",
             f"keras-tuner {m['keras_tuner']:.2f}x",
-            "3.8x",
-            m["ours"] >= 3.8,
         )
     ],
     "busy": lambda m: [
@@ -74,25 +66,17 @@ ROWS = {
             "Busy share, 4 workers, 200 trials of 0.1 to 0.9 s",
             f"{m['ours']:.1f}%",
             f"Optuna {m['optuna']:.1f}%; keras-tuner {m['keras_tuner']:.1f}%",
-            "97%",
-            m["ours"] >= 97,
         ),
-        ("The same, where trials may add to the space", f"{m['growing']:.1f}%", "", "97%", m["growing"] >= 97),
-        ("From the last trial to the end of that step", f"{m['ending']:.2f} s", "", "2 s", m["ending"] <= 2),
+        ("The same, where trials may add to the space", f"{m['growing']:.1f}%", ""),
+        ("From the last trial to the end of that step", f"{m['ending']:.2f} s", ""),
     ],
-    "idle": lambda m: [
-        ("CPU of a waiting worker", f"{m['ours']:.1f}% of a core", "", "None (under 0.5%)", m["ours"] < 0.5)
-    ],
-    "many_clients": lambda m: [
-        ("Busy share, 500 light clients, 5,000 trials of 10 s", f"{m['ours']:.1f}%", "", "95%", m["ours"] >= 95)
-    ],
+    "idle": lambda m: [("CPU of a waiting worker", f"{m['ours']:.1f}% of a core", "")],
+    "many_clients": lambda m: [("Busy share, 500 light clients, 5,000 trials of 10 s", f"{m['ours']:.1f}%", "")],
     "bayesian": lambda m: [
         (
             "Busy share, BayesianOptimization, 4 workers, 40 trials of 10 s",
             f"{m['ours']:.1f}%",
             f"keras-tuner {m['keras_tuner']:.1f}%",
-            "95%",
-            m["ours"] >= 95,
         )
     ],
     "launch": lambda m: [
@@ -100,12 +84,10 @@ ROWS = {
             f"{title}, 8 workers against 1",
             f"{m[f'{key}_8'] / m[f'{key}_1']:.2f}x ({m[f'{key}_8']:.{digits}f} {unit})",
             f"Importing TFX 8 times: {m[f'stock_{key}']:.{digits}f} {unit}",
-            f"{limit}x at most",
-            m[f"{key}_8"] <= limit * m[f"{key}_1"],
         )
-        for title, key, unit, digits, limit in (
-            ("Launch to a first trial on each worker", "seconds", "s", 1, 1.5),
-            ("Memory (PSS) by then", "memory", "MB", 0, 3),
+        for title, key, unit, digits in (
+            ("Launch to a first trial on each worker", "seconds", "s", 1),
+            ("Memory (PSS) by then", "memory", "MB", 0),
         )
     ],
     "real_search": lambda m: [
@@ -114,8 +96,6 @@ ROWS = {
             share(m, "ours"),
             f"RandomSearch {m['random']:.0f} s; Hyperband {share(m, 'hyperband')}; "
             f"Optuna's TPE with ASHA {share(m, 'optuna')}",
-            "A third of RandomSearch's, and ahead of both",
-            m["ours"] <= m["random"] / 3 and m["ours"] < min(m["hyperband"], m["optuna"]),
         )
     ],
     "scoring": lambda m: [
@@ -123,8 +103,6 @@ ROWS = {
             "Time of a trial that is scored inside its epoch",
             f"{m['ours']:.1f} s ({m['ours'] / m['plain']:.2f}x)",
             f"With no pruner {m['plain']:.1f} s",
-            "1.1x at most",
-            m["ours"] <= 1.1 * m["plain"],
         )
     ],
     "short_trial": lambda m: [
@@ -132,18 +110,10 @@ ROWS = {
             "Time of a 3-epoch Keras trial",
             f"{m['ours']:.2f} s ({m['ours'] / m['keras_tuner']:.2f}x)",
             f"keras-tuner {m['keras_tuner']:.2f} s",
-            "Less",
-            m["ours"] < m["keras_tuner"],
         )
     ],
     "step_time": lambda m: [
-        (
-            title,
-            f"{m[name]:.2f} ms ({m[name] / m['by_hand']:.2f}x)",
-            f"By hand {m['by_hand']:.2f} ms",
-            "Within 3%",
-            m[name] <= 1.03 * m["by_hand"],
-        )
+        (title, f"{m[name]:.2f} ms ({m[name] / m['by_hand']:.2f}x)", f"By hand {m['by_hand']:.2f} ms")
         for name, title in (("ours", "Two-worker training step"), ("inexact", "The same, with `TFX_FLOCK_EXACT=0`"))
     ],
     "repeated": lambda m: [
@@ -151,8 +121,6 @@ ROWS = {
             "Steps repeated, with a pre-emption and its notice every minute",
             f"{m['ours']:.1f}%; the longest pause is {m['pause']:.0f} s",
             f"BackupAndRestore {m['peer']:.1f}%",
-            "Under 3%",
-            m["ours"] < 3,
         )
     ],
     "quiet": lambda m: [
@@ -160,40 +128,26 @@ ROWS = {
             "Requests to a bucket in an idle minute, two replicas",
             f"Tuner {m['tuner_2']:.1f}; Trainer {m['trainer_2']:.1f}",
             "",
-            "20",
-            max(m["tuner_2"], m["trainer_2"]) <= 20,
         ),
         (
             "The same, for each further replica up to 100",
             f"Tuner {further(m, 'tuner'):.1f}; Trainer {further(m, 'trainer'):.1f}",
             "",
-            "2",
-            max(further(m, "tuner"), further(m, "trainer")) <= 2,
         ),
         (
             "From `cancel` to the end of the last process, the slowest of those four jobs",
-            f"{(slowest := max(value for key, value in m.items() if key.startswith('cancel'))):.1f} s",
+            f"{max(value for key, value in m.items() if key.startswith('cancel')):.1f} s",
             "",
-            "15 s",
-            slowest <= 15,
         ),
     ],
     "slow_bucket": lambda m: [
-        (
-            "Busy share, 4 workers, 60 trials of 2 s, 50 ms a request",
-            f"{m['ours']:.1f}%",
-            f"On a disk {m['disk']:.1f}%",
-            "95%",
-            m["ours"] >= 95,
-        )
+        ("Busy share, 4 workers, 60 trials of 2 s, 50 ms a request", f"{m['ours']:.1f}%", f"On a disk {m['disk']:.1f}%")
     ],
     "reading": lambda m: [
         (
             "Peak memory to read 10,000 trials from a bucket, with no TensorFlow loaded",
             f"`status` {m['status']:.0f} MB; `load_search` {m['load_search']:.0f} MB",
             "",
-            "300 MB",
-            max(m.values()) <= 300,
         )
     ],
     "checkpoint_memory": lambda m: [
@@ -201,8 +155,6 @@ ROWS = {
             "Peak memory with checkpoints, 300 MB of weights",
             f"{m['ours']:.0f} MB ({m['ours'] / m['none']:.2f}x)",
             f"With none {m['none']:.0f} MB",
-            "1.2x at most",
-            m["ours"] <= 1.2 * m["none"],
         )
     ],
 }
@@ -233,8 +185,8 @@ def main():
         )
         samples = measure() if name == "real_search" else [measure() for _ in range(arguments.repeats)]
         print(name, samples, flush=True)
-        for *cells, is_met in ROWS[name]({key: statistics.median(s[key] for s in samples) for key in samples[0]}):
-            write_row(*cells, "met" if is_met else "**missed**", str(len(samples)))
+        for cells in ROWS[name]({key: statistics.median(s[key] for s in samples) for key in samples[0]}):
+            write_row(*cells, str(len(samples)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection():
+    gc.disable()  # Collections during the imports find nothing, and take a third of their time.
+
+
 def pytest_collection_finish():
     if "tensorflow" in sys.modules:
         from tests.support import autograph_cache
@@ -26,6 +30,7 @@ def pytest_collection_finish():
         autograph_cache.install()
     # Keras collects garbage for each model, and each collection would walk all that the imports made.
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture

@@ -4,14 +4,13 @@ import shutil
 import types
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 import tensorflow as tf
 from tfx.types import Channel, standard_artifacts
 
 import tfx_flock
 from tfx_flock import Replicas, Search, cli
+from tfx_flock.compat.table import TABLE
 from tfx_flock.search.events import EndReason
 
 ROOT = Path(__file__).parent.parent.parent
@@ -57,14 +56,6 @@ def tuner_fn(fn_args):
     assert 0 < len(step.tune(search=Search(pruner="asha"), properties={"module_file": str(step.root / "model.py")})) < 9
 
 
-def test_the_notebook_runs_and_draws_the_report():
-    notebook = nbformat.read(ROOT / "docs/tour.ipynb", 4)
-    nbclient.NotebookClient(notebook, timeout=240, resources={"metadata": {"path": ROOT / "docs"}}).execute()
-    shown = [output["data"] for cell in notebook.cells for output in cell.get("outputs", ()) if "data" in output]
-    assert sum("<iframe" in (page := each.get("text/html", "")) and "val_accuracy" in page for each in shown) == 1
-    assert float(shown[-1]["text/plain"]) > 0.85
-
-
 def test_the_reference_names_everything_public(capsys):
     text = (ROOT / "docs/reference.md").read_text()
     public = [name for name in tfx_flock.__all__ if not re.search(rf"(`|### ){name}\b", text)]
@@ -88,6 +79,10 @@ def test_the_reference_names_everything_public(capsys):
     commands = re.findall(r"^    ([a-z-]+)\s", capsys.readouterr().out, re.MULTILINE)
     assert len(commands) == 9
     assert public + [command for command in commands if f"`tfx-flock {command}" not in text] == []
+
+
+def test_the_patch_sets_are_listed():
+    assert re.findall(r"^\| `([a-z_]+)` \|", (ROOT / "docs/compatibility.md").read_text(), re.MULTILINE) == list(TABLE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

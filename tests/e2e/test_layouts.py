@@ -2,15 +2,12 @@
 
 import dataclasses
 import json
-import runpy
-import sys
 
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from tests.e2e.test_trainer import reference
 from tests.e2e.test_vertex import VERTEX
-from tests.support.steps import MODULES
 from tests.support.waiting import is_alive, until
 from tfx_flock import JobError, Replicas, training
 
@@ -29,7 +26,7 @@ def chief_epochs(step):
 
 def test_parameter_servers_serve_the_chiefs_run_fn(anywhere):
     step = anywhere
-    step.train("linear", Replicas(workers=2, parameter_servers=1), keras="tf_keras")
+    step.train("linear", Replicas(workers=2, parameter_servers=1), keras="tf_keras", exports=True)
 
     (began,), (trained,), (history,) = step.noted("began"), step.noted("weights"), step.noted("history")
     assert (began["name"], list(began["tf_config"]["cluster"])) == ("chief", ["chief", "worker", "ps"])
@@ -38,8 +35,9 @@ def test_parameter_servers_serve_the_chiefs_run_fn(anywhere):
     assert (step.output("model") / "Format-Serving/saved_model.pb").exists()
 
 
-def test_the_evaluator_scores_every_checkpoint_up_to_the_last(anywhere):
-    step = anywhere
+def test_the_evaluator_scores_every_checkpoint_up_to_the_last(step, emulator):
+    """test_docs.py has an evaluator on this machine."""
+    step.backend = VERTEX
     step.train("linear", Replicas(workers=2, evaluator=True), keras="keras")
 
     assert len(step.noted("evaluated")) == 4
@@ -65,7 +63,7 @@ def test_the_last_worker_of_a_given_cluster_can_evaluate(step, emulator):
 
 @pytest.mark.parametrize(
     ("keras", "victim", "options"),
-    [("keras", "worker-0", {}), ("tf_keras", "chief", {"backup": True}), ("tf_keras", "worker-0", {"loop": True})],
+    [("keras", "chief", {"backup": True}), ("tf_keras", "worker-0", {"loop": True})],
 )
 def test_the_group_restarts_from_its_last_checkpoint(step, keras, victim, options, capfd):
     step.train("linear", Replicas(workers=2), keras=keras, at=[victim, 2], fault="kill once", **options)
@@ -93,7 +91,7 @@ def test_training_survives_preemption(step, emulator, target):
 
 def test_restarts_have_a_limit_and_leave_no_half_written_model(step):
     with pytest.raises(JobError, match=r"chief was killed by SIGKILL.*max_restarts=1\) is used up"):
-        step.train("linear", Replicas(workers=2, max_restarts=1), keras="keras", at=["chief", 1], fault="kill")
+        step.train("linear", Replicas(workers=2, max_restarts=1), keras="keras", at=["chief", 0], fault="kill")
     assert len(step.noted("began")) == 4
     assert not list(step.output("model").iterdir())
 
@@ -110,8 +108,7 @@ def test_separate_models_get_a_loud_warning(step, capfd):
     assert "trained 2 SEPARATE MODELS" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("keras", ["keras", "tf_keras"])
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize(("keras", "workers"), [("keras", 2), ("tf_keras", 1), ("tf_keras", 2)])
 def test_tensorboard_gets_one_clean_set_of_logs(step, emulator, keras, workers):
     board = "projects/1/locations/us-central1/tensorboards/1"
     step.backend = dataclasses.replace(VERTEX, tensorboard=board, service_account="runner") if workers == 2 else None
@@ -132,7 +129,6 @@ def test_tensorboard_gets_one_clean_set_of_logs(step, emulator, keras, workers):
         assert training.read_metrics((step.run().place / "vertex/logs").uri) == training.read_metrics(logs)
 
 
-def test_the_digits_example(tmp_path, warm, monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["pipeline.py", "--out", str(tmp_path)])
-    assert runpy.run_path(str(MODULES.parent.parent / "pipelines/digits/pipeline.py"))["main"]() == 0
-    assert float(capsys.readouterr().out.split("after epoch 5: ")[1].split()[0]) > 0.93
+def test_fit_on_parameter_servers_is_refused_clearly(step):
+    with pytest.raises(JobError, match="does not run under ParameterServerStrategy"):
+        step.train("linear", Replicas(workers=2, parameter_servers=1), keras="keras")

@@ -2,9 +2,15 @@
 
 import pytest
 
-from tfx_flock import Search
+from tfx_flock import Local, Search
 
 RATES = [0.02, 1e-5, 0.021]
+
+
+@pytest.fixture
+def step(step):
+    step.backend = Local(in_process=True)
+    return step
 
 
 def statuses(step):
@@ -20,15 +26,6 @@ def test_one_long_epoch_is_pruned_inside_and_its_survivor_is_untouched(step, ker
     step.tune("long_epoch", 1, keras=keras, rates=RATES[:1])
     scored, left_alone = ({**noted, "pid": 0, "time": 0} for noted in step.noted("survivor"))
     assert scored == left_alone
-
-
-def test_a_group_is_pruned_inside_an_epoch_as_one(step):
-    config = {"keras": "keras", "dropout": False}
-    pruned = step.tune("long_epoch", 1, Search(pruner="asha", workers_per_trial=2), rates=RATES[:2], **config)
-    assert statuses(step) == ["completed", "pruned"]
-    assert len({noted["steps"] for noted in step.noted("fit")}) == 2
-    step.execution = 2
-    assert pruned == step.tune("long_epoch", 1, Search(workers_per_trial=2), rates=RATES[:1], **config)
 
 
 def test_a_pruner_that_gets_no_values_says_so(step, capsys):

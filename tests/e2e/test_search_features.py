@@ -75,9 +75,9 @@ def test_a_daily_pipeline_starts_from_yesterdays_best_through_a_resolver(step):
     assert run_day(40, ours=True)[:2] == sorted(next_day)[:2]
 
 
-@pytest.mark.parametrize(("keras", "on_vertex"), [("keras", False), ("tf_keras", True)])
-def test_a_group_trains_each_trial_in_sync_and_restarts_as_one(step, emulator, keras, on_vertex):
-    config = {"keras": keras, "tuner": "RandomSearch", "options": {"max_trials": 2}, "epochs": 3}
+@pytest.mark.parametrize(("keras", "on_vertex", "trials"), [("keras", False, 2), ("tf_keras", True, 1)])
+def test_a_group_trains_each_trial_in_sync_and_restarts_as_one(step, emulator, keras, on_vertex, trials):
+    config = {"keras": keras, "tuner": "RandomSearch", "options": {"max_trials": trials}, "epochs": 3}
     step.backend = VERTEX if on_vertex else None
     together = step.tune(
         "keras_search", 1, Search(workers_per_trial=2, checkpoint_interval=0), die_at_epoch=1, **config
@@ -85,8 +85,8 @@ def test_a_group_trains_each_trial_in_sync_and_restarts_as_one(step, emulator, k
 
     assert {epoch["replicas"] for epoch in step.noted("epoch")} == {2}
     assert len({epoch["pid"] for epoch in step.noted("epoch")}) == 4, "both members were replaced"
-    assert [len(trial.attempts) for trial in step.ledger().trials.values()] == [2, 1]
-    assert len(step.noted("epoch")) == 2 * 2 * 3
+    assert [len(trial.attempts) for trial in step.ledger().trials.values()] == [2, 1][:trials]
+    assert len(step.noted("epoch")) == 2 * trials * 3
     step.execution, step.backend = 2, None
     alone = step.tune("keras_search", 1, **config)
     assert [row["score"] for row in together] == pytest.approx([row["score"] for row in alone], rel=1e-4)

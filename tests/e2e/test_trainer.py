@@ -19,18 +19,17 @@ def reference(keras):
     return pytest.approx(linear.reference(keras), abs=1e-5)
 
 
-@pytest.mark.parametrize(("keras", "loop"), [("tf_keras", False), ("tf_keras", True), ("keras", False)])
-def test_two_workers_reach_the_weights_of_one_process(step, keras, loop, capfd):
-    step.train("linear", Replicas(workers=2), keras=keras, loop=loop)
+def test_two_workers_reach_the_weights_of_one_process(step, capfd):
+    step.train("linear", Replicas(workers=2), keras="tf_keras", exports=True)
 
-    assert [worker["weights"] for worker in step.noted("weights")] == [reference(keras)] * 2
+    assert [worker["weights"] for worker in step.noted("weights")] == [reference("tf_keras")] * 2
     configs = {began["name"]: began["tf_config"] for began in step.noted("began")}
     assert configs["chief"]["cluster"] == configs["worker-0"]["cluster"]
     assert configs["worker-0"]["task"] == {"type": "worker", "index": 0}
     served = step.output("model") / "Format-Serving"
     assert [file.name for file in served.glob("saved-by-*")] == ["saved-by-chief"]
     assert tf.saved_model.contains_saved_model(str(served))
-    assert len(list(step.output("model_run").rglob("*tfevents*"))) == (0 if loop else 1)
+    assert len(list(step.output("model_run").rglob("*tfevents*"))) == 1
     assert step.run().logs.names() == ["chief.log", "worker-0.log"]
     assert "WARNING" not in "".join(
         line for line in capfd.readouterr().err.splitlines() if line.startswith("[Trainer]")
@@ -49,10 +48,10 @@ def test_one_worker_gets_the_hyperparameters_and_no_cluster(step):
     assert (worker["weights"], worker["strategy"]) == (reference("keras"), "OneDeviceStrategy")
 
 
-@pytest.mark.parametrize("name", ["chief", "worker-0"])
-def test_an_error_ends_the_job_with_that_replicas_traceback(step, name):
+@pytest.mark.parametrize(("name", "epoch"), [("chief", 0), ("worker-0", 1)])
+def test_an_error_ends_the_job_with_that_replicas_traceback(step, name, epoch):
     with pytest.raises(JobError) as failure:
-        step.train("linear", Replicas(workers=2), keras="tf_keras", at=[name, 1], fault="raise")
+        step.train("linear", Replicas(workers=2), keras="keras", at=[name, epoch], fault="raise")
 
     message = str(failure.value)
     assert message.startswith(f"Trainer failed in {name}:")
@@ -65,4 +64,4 @@ def test_an_error_ends_the_job_with_that_replicas_traceback(step, name):
 
 def test_a_run_fn_that_saves_nothing_fails(step):
     with pytest.raises(JobError, match="returned without a model"):
-        step.train("linear", keras="tf_keras", save=False)
+        step.train("linear", keras="keras", save=False)

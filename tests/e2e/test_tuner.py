@@ -5,9 +5,8 @@ import signal
 import keras_tuner
 import pytest
 
-from tests.support.steps import MODULES, Steps
+from tests.support.steps import Steps
 from tests.support.waiting import is_alive, until
-from tests.support.warm import COLD_POPEN
 from tfx_flock import JobError
 from tfx_flock.processes import resources
 
@@ -32,16 +31,9 @@ def test_n_workers_run_at_once_beside_the_chief(step):
     assert [farewell["best"] for farewell in step.noted("farewell")] == [[0.1, 1.1]]
 
 
-def test_stock_properties_alone_with_a_dotted_tuner_fn_and_the_users_oracle(step, monkeypatch):
+def test_stock_properties_alone_with_the_users_oracle(step, monkeypatch):
     monkeypatch.setenv("KERASTUNER_ORACLE_IP", "127.0.0.1")
-    monkeypatch.syspath_prepend(MODULES)
-    monkeypatch.setattr("subprocess.Popen", COLD_POPEN)  # A cold start, to get the path.
-    rows = step.tune(
-        parallel=None,
-        oracle="own",
-        trials=3,
-        properties={"module_file": None, "tuner_fn": "toy_search.tuner_fn"},
-    )
+    rows = step.tune(parallel=None, oracle="own", trials=3)
     assert [row["x"] for row in rows] == [0, 1, 2]
     assert len({trial["pid"] for trial in step.noted("started")}) == 1
 

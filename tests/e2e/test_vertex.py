@@ -4,8 +4,6 @@ import dataclasses
 import json
 import os
 import signal
-import subprocess
-import sys
 
 import pytest
 from google.cloud import aiplatform_v1 as api
@@ -13,6 +11,7 @@ from google.protobuf import json_format
 from tfx.types import Channel, standard_artifacts
 
 from tests.e2e.test_trainer import reference
+from tests.support import warm
 from tests.support.waiting import is_alive, until
 from tests.unit.test_vertex_request import CONFIGS
 from tfx_flock import ConfigError, JobError, Replicas, Tuner, Vertex
@@ -20,15 +19,6 @@ from tfx_flock.storage.signals import Left
 from tfx_flock.testing import VertexEmulator
 
 VERTEX = Vertex(project="demo", region="us-central1", image="example.invalid/image")
-EXECUTOR = """
-import pathlib, sys
-from tests.support.steps import Steps
-from tfx_flock import Vertex
-from tfx_flock.storage.signals import Left
-step = Steps(sys.argv[1])
-step.backend = Vertex.from_json(sys.argv[2])
-step.tune(fault="wait")
-"""
 
 
 @pytest.fixture
@@ -78,14 +68,14 @@ def test_stock_configs_run_with_no_other_change(step, emulator, capfd):
     step.backend = None
     assert len(step.tune(parallel=3, **CONFIGS["flat spec, one pool"])) == 6
     step.execution = 2
-    step.train("linear", keras="tf_keras", **CONFIGS["skipped pools and an evaluator"])
+    step.train("linear", keras="keras", **CONFIGS["skipped pools and an evaluator"])
     assert [len(job.job_spec.worker_pool_specs) for job in emulator.jobs] == [2, 4]
     assert len(step.noted("evaluated")) == 4
 
 
 def test_a_failure_carries_the_services_reason_and_the_traceback(step):
     with pytest.raises(JobError) as failure:
-        step.train("linear", Replicas(workers=2), keras="tf_keras", at=["worker-0", 0], fault="raise")
+        step.train("linear", Replicas(workers=2), keras="keras", at=["worker-0", 0], fault="raise")
     assert "ZeroDivisionError: run_fn went wrong" in str(failure.value)
     assert "workerpool1-0 exited with a non-zero status of 1" in str(failure.value)
 
@@ -110,11 +100,11 @@ def test_a_timeout_cancels_the_job(step, emulator):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM cancels", "SIGKILL reattaches"])
 def test_an_executor_that_is_ended(step, emulator, number):
-    executor = subprocess.Popen([sys.executable, "-c", EXECUTOR, str(step.root), VERTEX.to_json()])
+    executor = warm.start_executor(step.root, VERTEX, fault="wait")
     try:
         until(lambda: len(step.noted("started")) == 2, 200)
-        executor.send_signal(number)
-        executor.wait(60)
+        os.kill(executor.pid, number)
+        until(lambda: executor.exitcode, 60)
     finally:
         executor.kill()
     if number == signal.SIGTERM:
@@ -135,7 +125,7 @@ def test_a_replica_that_was_given_gpus_and_sees_none_fails_before_any_trial(step
     assert step.noted("built") == []
 
 
-def test_workers_with_gpus_of_their_own_ask_for_nccl_and_reach_the_same_weights(step, tmp_path, monkeypatch):
+def test_workers_with_gpus_of_their_own_ask_for_nccl_and_reach_the_same_weights(step, tmp_path, monkeypatch, capfd):
     """On CPUs TensorFlow then uses its ring after all, in the order that NCCL needs."""
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-$PPID")
     (tmp_path / "nvidia-smi").chmod(0o755)
@@ -144,3 +134,4 @@ def test_workers_with_gpus_of_their_own_ask_for_nccl_and_reach_the_same_weights(
     assert [(each["weights"], each["collectives"]) for each in step.noted("weights")] == [
         (reference("keras"), "NCCL")
     ] * 2
+    assert "[Trainer] WARNING" not in capfd.readouterr().err

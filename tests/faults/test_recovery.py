@@ -15,32 +15,14 @@ def epochs(step):
     return [noted["epoch"] for noted in step.noted("epoch")]
 
 
-@pytest.mark.parametrize(("workers", "keras", "victim"), [(1, "keras", "chief's replica"), (2, "tf_keras", "worker")])
-def test_a_notice_inside_an_epoch_repeats_no_step(step, workers, keras, victim, capfd):
-    config = {"style": "one_long_epoch", "keras": keras}
-    wanted, steps = interruptions.calm(step, "trainer", workers, **config)
-    found = interruptions.run(step, "trainer", workers, faults=[[5, "SIGTERM", victim]], **config)
+def test_a_notice_inside_an_epoch_repeats_no_step(step, capfd):
+    config = {"style": "one_long_epoch", "keras": "keras"}
+    wanted, steps = interruptions.calm(step, "trainer", 1, **config)
+    found = interruptions.run(step, "trainer", 1, faults=[[5, "SIGTERM", "chief's replica"]], **config)
 
     assert (interruptions.differences(found, wanted), interruptions.steps_taken(step)) == ({}, steps)
     assert "resumes after step" in capfd.readouterr().err
     assert (step.state / "recovery").names() == []
-
-
-def test_a_kill_inside_an_epoch_repeats_only_what_followed_the_last_save(step):
-    config = {"style": "one_long_epoch", "keras": "keras"}
-    wanted, steps = interruptions.calm(step, "trainer", 1, **config)
-    faults = [[27, "SIGKILL", "chief"]]
-    step.train("interrupted", Replicas(checkpoint_interval=0.5), faults=faults, seconds=0.2, **config)
-
-    assert interruptions.differences(step.result(), wanted) == {}
-    assert interruptions.steps_taken(step) < steps + 27
-
-
-def test_a_kill_during_the_export_repeats_no_training(step):
-    config = {"style": "callbacks_with_state", "keras": "keras"}
-    wanted, steps = interruptions.calm(step, "trainer", 1, **config)
-    found = interruptions.run(step, "trainer", 1, faults=[[steps, "SIGKILL", "chief"]], **config)
-    assert (interruptions.differences(found, wanted), interruptions.steps_taken(step)) == ({}, steps + 1)
 
 
 @pytest.mark.parametrize("exits", [True, False])
@@ -69,27 +51,6 @@ def test_what_has_no_seed_is_drawn_again_alike_or_is_named(step, capfd):
     said = capfd.readouterr().err
     assert "the order of its data cannot be replayed" in said
     assert "the callback Queueing did not get back ticket" in said
-
-
-@pytest.mark.parametrize(
-    ("case", "reason"),
-    [
-        ("split_after_an_unseeded_shuffle", "split off after a shuffle with no seed"),
-        ("vocabulary_from_an_unseeded_order", "runs from its start"),
-    ],
-)
-def test_a_fit_that_cannot_be_restored_is_run_again_and_says_so(step, case, reason, capfd):
-    step.train("mishaps", case=case)
-    assert epochs(step) == [0, 1, 2, 0, 1, 2, 3]
-    assert reason in capfd.readouterr().err
-
-
-def test_what_a_callback_keeps_elsewhere_is_restored_or_named(step, capfd):
-    step.train("mishaps", case="callback_with_state_elsewhere")
-    assert (step.result(), epochs(step)) == ([0 + 1 + 2 + 3, True], [0, 1, 2, 2, 3])
-    said = capfd.readouterr().err
-    assert "Keeping did not get back losses, model.best_weights" in said
-    assert "LambdaCallback 2 did not get back tracker" in said
 
 
 @pytest.mark.parametrize("is_edited", [False, True])

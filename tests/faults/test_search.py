@@ -11,7 +11,7 @@ from tfx.dsl.io import filesystem_registry
 
 from tests.support.family import ancestor
 from tests.support.slow_store import SlowStore
-from tests.support.steps import write_examples
+from tests.support.steps import MODULES, write_examples
 from tests.support.waiting import is_alive, until
 from tfx_flock import JobError, Search, Vertex, replica
 from tfx_flock.runtime import crashes
@@ -36,7 +36,9 @@ def directory(request, tmp_path, monkeypatch):
     return "slow://bucket/state"
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    ("directory", "number"), [("object store", signal.SIGKILL), ("disk", signal.SIGSTOP)], indirect=["directory"]
+)
 def test_workers_deliver_what_they_hold_to_a_restarted_coordinator(step, directory, number):
     settings = Search(directory=directory, lease_timeout=4)
     search = step.in_background(step.tune, search=settings, oracle="own", faults={"2": "wait", "3": "wait"})
@@ -159,7 +161,9 @@ def test_overwrite_and_a_hard_coded_directory_damage_nothing(step):
     assert precious.exists()
 
 
-@pytest.mark.parametrize("keras", ["keras", "tf_keras"])
+@pytest.mark.parametrize(
+    ("directory", "keras"), [("object store", "keras"), ("disk", "tf_keras")], indirect=["directory"]
+)
 def test_an_interrupted_trial_continues_from_its_last_saved_epoch(step, directory, keras):
     config = {"keras": keras, "tuner": "RandomSearch", "options": {"max_trials": 1}, "epochs": 4}
     (resumed,) = step.tune(
@@ -181,3 +185,32 @@ def test_hyperband_runs_on_an_object_store(step, directory):
     assert any("tuner/trial_id" in row for row in rows)
     assert {trial.status for trial in step.ledger().trials.values()} == {TrialStatus.COMPLETED}
     assert (step.state / "checkpoints").names() == []
+
+
+@pytest.mark.parametrize("fault", ["hold", "segfault", "raise"])
+def test_a_grid_tries_each_point_once_however_a_trial_that_declares_more_ends(step, fault):
+    (step.root / "model.py").write_text("""
+import types, keras_tuner, toy_search, witness
+class Grid(keras_tuner.GridSearch):
+    def run_trial(self, trial, config):
+        hp = trial.hyperparameters
+        size = hp.Choice("size", [1, 2])
+        with hp.conditional_scope("size", [2]):
+            depth = hp.Int("depth", 1, 3, step=1) if size == 2 else 0
+        witness.note(config, "tried", point=[size, depth])
+        if depth < 2:
+            toy_search.misbehave(config["fault"], config, size)
+        return size + depth
+def tuner_fn(fn_args):
+    return types.SimpleNamespace(tuner=Grid(), fit_kwargs={"config": fn_args.custom_config})
+""")
+    for name in ("toy_search.py", "witness.py"):
+        shutil.copy(MODULES / name, step.root)
+    search = Search(trial_timeout=0.7 if fault == "hold" else None, max_crashes_per_trial=1)
+    step.tune(parallel=1, search=search, properties={"module_file": str(step.root / "model.py")}, fault=fault)
+    assert [noted["point"] for noted in step.noted("tried")] == [[1, 0], [2, 1], [2, 2], [2, 3]]
+    assert step.best() == {"size": 2, "depth": 2}
+
+
+def test_a_lowered_limit_holds_at_once_and_outlives_its_worker(step):
+    assert len(step.tune(parallel=1, faults={"2": "leak"}, lowers_limit_at=2)) == starts(step).total() == 3

@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.e2e.test_trainer import reference
 from tests.e2e.test_vertex import VERTEX
 from tests.faults.test_search import starts
 from tests.support.family import ancestor
@@ -39,7 +38,7 @@ def test_of_two_live_replicas_in_a_search_the_older_stops(step, emulator, replic
 def test_of_two_live_replicas_in_training_the_older_stops(step, emulator, replica):
     step.backend = VERTEX
     replicas = Replicas(workers=2, max_restarts=1)
-    job = step.in_background(step.train, "linear", replicas, keras="keras", at=["chief", 2], fault="wait once")
+    job = step.in_background(step.train, "mishaps", replicas, case="meets_its_peer_after_a_wait")
     until(lambda: step.noted("waiting"))
     old = lose_touch(emulator, replica)
     try:
@@ -47,7 +46,7 @@ def test_of_two_live_replicas_in_training_the_older_stops(step, emulator, replic
     finally:
         old.remove()
     job.result()
-    assert [worker["weights"] for worker in step.noted("weights")] == [reference("keras")] * 2
+    assert (step.result(), len(step.noted("began"))) == (2, 4)
 
 
 def test_a_heartbeat_that_keeps_dying_ends_the_step_with_the_cause(step):

@@ -26,7 +26,8 @@ class Line(keras_tuner.HyperModel):
     def build(self, hp):
         keras = self.keras
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer="zeros")])
-        model.compile(keras.optimizers.SGD(hp.Choice("rate", [0.01, 0.1, 0.001, 0.03]), 0.1), "mse", metrics=["mae"])
+        optimizer = keras.optimizers.SGD(hp.Choice("rate", [0.01, 0.1, 0.001, 0.03]), 0.1)
+        model.compile(optimizer, "mse", metrics=["mae"], run_eagerly=not tf.distribute.has_strategy())
         return model
 
     def fit(self, hp, model, callbacks, **_):

@@ -18,7 +18,8 @@ def tuner_fn(fn_args):
     config = fn_args.custom_config
     keras = importlib.import_module(config["keras"])
     note(config, "built", tf_keras=tf.keras.Model.__module__)
-    running = {}
+    # Tracing would take most of the time. tests/parity runs traced trials beside the stock Tuner's.
+    running, is_eager = {}, "TF_CONFIG" not in os.environ
 
     def build(hp):
         running["values"] = hp.values
@@ -30,7 +31,9 @@ def tuner_fn(fn_args):
         rate = hp.Float("rate", 0.01, 0.2, sampling="log")
         start = keras.initializers.Constant(0.1 * scale * (kind == "scaled"))
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1, kernel_initializer=start)])
-        model.compile(optimizer=keras.optimizers.SGD(rate, momentum=0.5), loss="mse", metrics=["mae"])
+        model.compile(
+            optimizer=keras.optimizers.SGD(rate, momentum=0.5), loss="mse", metrics=["mae"], run_eagerly=is_eager
+        )
         return model
 
     class Watch(keras.callbacks.Callback):

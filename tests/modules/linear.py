@@ -80,7 +80,7 @@ def run_fn(fn_args):
     else:
         callbacks = [
             keras.callbacks.LambdaCallback(on_epoch_begin=on_epoch),
-            keras.callbacks.TensorBoard(fn_args.model_run_dir),
+            keras.callbacks.TensorBoard(fn_args.model_run_dir, write_graph=False),
         ]
         if seconds := config.get("step_seconds"):
             slowly = keras.callbacks.LambdaCallback(
@@ -103,7 +103,9 @@ def run_fn(fn_args):
         collectives=options and options.implementation.name,
     )
     if config.get("save", True):
-        (model.export if config["keras"] == "keras" else model.save)(fn_args.serving_model_dir)
+        os.makedirs(fn_args.serving_model_dir, exist_ok=True)
+        if config.get("exports"):
+            (model.export if config["keras"] == "keras" else model.save)(fn_args.serving_model_dir)
         with open(os.path.join(fn_args.serving_model_dir, f"saved-by-{name}"), "w"):
             pass
 

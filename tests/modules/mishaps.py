@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 import types
@@ -24,7 +23,7 @@ Y = X @ np.array([[2.0], [-1.0]], "float32")
 
 def linear(K=keras):
     model = K.Sequential([K.Input((2,)), K.layers.Dense(1)])
-    model.compile("sgd", "mse")
+    model.compile("sgd", "mse", run_eagerly=not tf.distribute.has_strategy())
     return model
 
 
@@ -81,45 +80,6 @@ def unseeded(config):
     return fit(config, model, die, [data], [Queueing()])
 
 
-def split_after_an_unseeded_shuffle(config):
-    data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(32, reshuffle_each_iteration=False).take(16).batch(16)
-    return fit(config, linear(), die, [data])
-
-
-def vocabulary_from_an_unseeded_order(config):
-    words = tf.data.Dataset.from_tensor_slices([f"w{number}" for number in range(999)]).shuffle(999)
-    (lookup := keras.layers.StringLookup()).adapt(words.take(9).batch(9))
-    return fit(config, linear(), die, [tf.data.Dataset.from_tensors((X, Y)).map(lambda *rows: (lookup("w"), rows)[1])])
-
-
-def callback_with_state_elsewhere(config):
-    class Tracker:
-        best = 0
-
-        def see(self, epoch):
-            self.best = epoch
-
-    class Keeping(keras.callbacks.Callback):
-        losses = []  # noqa: RUF012
-
-        def __init__(self, total, path):
-            super().__init__()
-            self.total, self.path, self.scale = total, path, tf.constant(1, tf.bfloat16)
-
-        def on_epoch_end(self, epoch, logs=None):
-            self.total += epoch
-            self.losses.append(logs["loss"])
-            self.model.best_weights = self.model.get_weights()
-            if not epoch:
-                self.model.save_weights(self.path)
-
-    tracker, total, path = Tracker(), np.zeros(1), os.path.join(tempfile.mkdtemp(), "first.weights.h5")
-    watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: tracker.see(epoch))
-    for _ in [{1: "keys that", "cannot": "be sorted"}]:
-        fit(config, linear(), die, callbacks=[Keeping(total, path), watch])
-    return [total.item(), os.path.exists(path)]
-
-
 def fails_once(config):
     return fit(config, linear(), lambda: 1 / 0)
 
@@ -135,6 +95,16 @@ def worker_dies_after_the_chief(config):
         time.sleep(2)
         die()
     return 1
+
+
+def meets_its_peer_after_a_wait(config):
+    strategy = training.strategy()
+    one = strategy.run(lambda: tf.constant(1))
+    strategy.reduce("SUM", one, axis=None)
+    if cluster.current().is_chief and first_time(config, "waited"):
+        note(config, "waiting")
+        time.sleep(120)
+    return strategy.reduce("SUM", one, axis=None).numpy()
 
 
 def chief_saves_alone(config):

@@ -3,6 +3,7 @@
 import keras
 import keras_tuner
 import numpy as np
+import tensorflow as tf
 from tfx import v1 as tfx
 
 X = np.ones((8, 1), "float32")
@@ -21,8 +22,8 @@ class Line(keras_tuner.HyperModel):
     def fit(self, hp, model, **_):
         def train(model, target, epochs=8):
             stop = keras.callbacks.EarlyStopping(min_delta=0.01, patience=1)
-            data = X, target * X
-            return model.fit(*data, validation_data=data, epochs=epochs, callbacks=[stop], verbose=0)
+            data = tf.data.Dataset.from_tensors((X, target * X))
+            return model.fit(data, validation_data=data, epochs=epochs, callbacks=[stop], verbose=0)
 
         if self.style == "folds":
             return float(np.mean([min(train(self.build(hp), fold).history["val_loss"]) for fold in (1, 3)]))

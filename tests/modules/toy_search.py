@@ -28,6 +28,8 @@ class ToyTuner(keras_tuner.Tuner):
     def run_trial(self, trial, config):
         x = trial.hyperparameters.Int("x", 0, config.get("high", 99))
         note(config, "started", trial=trial.trial_id, x=x, threads=os.environ.get("TF_NUM_INTRAOP_THREADS"))
+        if x == config.get("lowers_limit_at"):
+            self.oracle.max_trials = x + 1
         if config.get("talks"):
             print(f"x is {x}", end="")
         fault = config.get("faults", {}).get(str(x), config.get("fault"))

@@ -27,3 +27,10 @@ def test_the_calm_result(step, component, workers, style, keras):
     assert len(step.noted("process")) > workers, "no fault struck"
     longest_epoch = 30 if style == "one_long_epoch" else 6
     assert interruptions.steps_taken(step) <= steps + 2 * longest_epoch
+
+
+def test_a_notice_to_one_of_two_workers_repeats_no_step(step):
+    config = {"style": "one_long_epoch", "keras": "tf_keras"}
+    wanted, steps = interruptions.calm(step, "trainer", 2, **config)
+    found = interruptions.run(step, "trainer", 2, faults=[[5, "SIGTERM", "worker"]], **config)
+    assert (interruptions.differences(found, wanted), interruptions.steps_taken(step)) == ({}, steps)

@@ -5,9 +5,10 @@ import re
 import pytest
 import tensorflow as tf
 
+from tests.e2e.test_pruning import RATES, statuses
 from tests.parity.test_drawn_training import differences
 from tests.support.steps import write_examples
-from tfx_flock import JobError, Local, Replicas
+from tfx_flock import JobError, Local, Replicas, Search
 
 KERASES = ["keras", "tf_keras"]
 AWKWARD = [
@@ -81,3 +82,12 @@ def test_trouble_with_data_shows_its_cause(step, keras, case, cause):
     with pytest.raises(JobError, match=cause) as failure:
         step.train("awkward_training", Replicas(workers=2), keras=keras, cases=[case])
     assert "StopIteration" not in str(failure.value)
+
+
+def test_a_group_is_pruned_inside_an_epoch_as_one(step):
+    config = {"keras": "keras", "dropout": False}
+    pruned = step.tune("long_epoch", 1, Search(pruner="asha", workers_per_trial=2), rates=RATES[:2], **config)
+    assert statuses(step) == ["completed", "pruned"]
+    assert len({noted["steps"] for noted in step.noted("fit")}) == 2
+    step.execution = 2
+    assert pruned == step.tune("long_epoch", 1, Search(workers_per_trial=2), rates=RATES[:1], **config)

@@ -5,6 +5,7 @@ As a script, this imports TFX once and forks for each request on its standard in
 
 import atexit
 import functools
+import gc
 import json
 import os
 import subprocess
@@ -58,6 +59,7 @@ def _run(kind, inputs, outputs, properties, folder):
 
 def _serve():
     sys.path.pop(0)
+    gc.disable()
     import tensorflow as tf
 
     tf.keras.Model  # noqa: B018 (a pipeline settles `tf.keras` before Transform sets the variable)
@@ -66,6 +68,8 @@ def _serve():
     from tests.support import autograph_cache
 
     autograph_cache.install()
+    gc.freeze()
+    gc.enable()
     for line in sys.stdin:
         if not (child := os.fork()):
             code = 1

@@ -18,6 +18,25 @@ def use(monkeypatch):
     monkeypatch.setattr(subprocess, "Popen", Popen)
 
 
+def start_executor(root, backend=None, **config):
+    """Runs a search's executor in a process of its own, whose job is then a true child of that process."""
+    process = CONTEXT.Process(target=_execute, args=(dict(os.environ), root, backend, config))
+    process.start()
+    return process
+
+
+def _execute(env, root, backend, config):
+    from tests.support.steps import Steps
+
+    global CONTEXT
+    CONTEXT, subprocess.Popen = multiprocessing.get_context("fork"), Popen
+    os.environ.update(env)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    steps = Steps(root)
+    steps.backend = backend
+    steps.tune(**config)
+
+
 class Popen(COLD_POPEN):
     def __new__(cls, args, *rest, **options):
         is_ours = isinstance(args, list) and len(args) > 2 and args[1] == "-m" and args[2] in _MODULES

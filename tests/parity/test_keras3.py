@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.support.steps import MODULES
-from tfx_flock import JobError, Replicas
+from tfx_flock import Replicas
 
 
 def test_two_workers_give_the_weights_and_metrics_of_one_process(step, monkeypatch):
@@ -35,8 +35,3 @@ def test_two_workers_give_the_weights_and_metrics_of_one_process(step, monkeypat
         assert first
         assert second
         assert sorted(first + second) == list(range(11)), "each record reaches exactly one worker"
-
-
-def test_fit_on_parameter_servers_is_refused_clearly(step):
-    with pytest.raises(JobError, match="does not run under ParameterServerStrategy"):
-        step.train("linear", Replicas(workers=2, parameter_servers=1), keras="keras")
