@@ -11,3 +11,7 @@ install=("$uv" pip install --quiet --python .venv/bin/python --target "$oldest")
 "${install[@]}" --no-deps $(floors keras-tuner optuna plotly tenacity google-cloud-aiplatform google-cloud-storage)
 "${install[@]}" --constraint <(grep -E '^(urllib3|typing-extensions)==' constraints/tfx-1.16.txt) $(floors pydantic boto3)
 PYTHONPATH=$oldest .venv/bin/pytest -n 2 -q -m "not browser" "${@:-tests/unit}"
+# The oldest Keras whose fits are watched. Several workers need a later one.
+"${install[@]}" --no-deps keras==3.9.2
+PYTHONPATH=$oldest .venv/bin/pytest -n 2 -q -k "not tf_keras and not -2- and not two_workers" \
+  tests/unit/test_{resuming,scoring,weights_file}.py tests/parity/test_{drawn_styles,interruptions}.py

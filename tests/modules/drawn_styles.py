@@ -27,6 +27,11 @@ def shrunk(x):
     return x
 
 
+def with_if(K, function):
+    """tf_keras converts a Python `if` by itself. In Keras 3 it takes a decorator, which one layer here forgets."""
+    return tf.function(function) if K.__name__ == "keras" else function
+
+
 def adapted(K):
     layer = K.layers.Normalization()
     layer.adapt(X)
@@ -46,7 +51,7 @@ LAYERS = {
     "noise and batch norm": lambda K: [K.layers.GaussianNoise(0.1), K.layers.BatchNormalization()],
     "adapted": lambda K: [adapted(K)],
     "layer with an if": lambda K: [K.layers.Dense(4), branching_layer(K)],
-    "activation with an if": lambda K: [K.layers.Dense(4, activation=shrunk)],
+    "activation with an if": lambda K: [K.layers.Dense(4, activation=with_if(K, shrunk))],
     "constraint with an if": lambda K: [K.layers.Dense(4, kernel_constraint=ball(K))],
     "spectral norm": lambda K: [K.layers.SpectralNormalization(K.layers.Dense(4))],
     "penalties": lambda K: [K.layers.Dense(4, kernel_regularizer="l2", activity_regularizer="l1")],
@@ -56,18 +61,21 @@ LAYERS = {
 def ball(K):
     class Ball(K.constraints.Constraint):
         def __call__(self, weights):
-            return shrunk(weights)
+            return with_if(K, shrunk)(tf.identity(weights))
 
     return Ball()
+
+
+def rate_at(step):
+    if step < 4:
+        return 0.01 * (step + 1)
+    return 0.05 / tf.sqrt(step)
 
 
 def warm_up(K):
     class WarmUp(K.optimizers.schedules.LearningRateSchedule):
         def __call__(self, step):
-            step = tf.cast(step, tf.float32)
-            if step < 4:
-                return 0.01 * (step + 1)
-            return 0.05 / tf.sqrt(step)
+            return with_if(K, rate_at)(tf.cast(step, tf.float32))
 
         def get_config(self):
             return {}
@@ -105,16 +113,21 @@ def subclassed(K, layers):
                 inputs = layer(inputs)
             return inputs
 
-    return Stack()
+    (model := Stack())(X[:1])
+    return model
+
+
+def noised(x):
+    if tf.random.uniform([]) > 0.5:
+        x = x + tf.random.normal(tf.shape(x), stddev=0.1)
+    return x
 
 
 def noisy_step(K, layers):
     class Noisy(K.Model):
         def train_step(self, data):
             x, *rest = data
-            if tf.random.uniform([]) > 0.5:
-                x = x + tf.random.normal(tf.shape(x), stddev=0.1)
-            return super().train_step((x, *rest))
+            return super().train_step((with_if(K, noised)(x), *rest))
 
     return functional(K, layers, Noisy)
 

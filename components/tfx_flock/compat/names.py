@@ -43,12 +43,11 @@ class Keras3:
     iterations = Private("keras:Optimizer", "_iterations")
     get_global = Private("keras.src.backend.common.global_state", "get_global_attribute")
     set_global = Private("keras.src.backend.common.global_state", "set_global_attribute")
-    flush = Private("keras:callbacks.CallbackList", "_flush_futures")
+    running_hooks = Private("keras:callbacks.CallbackList", "_futures")
     model = Private("keras:callbacks.Callback", "_model")
     choose_direction = Private("keras:callbacks.EarlyStopping", "_set_monitor_op")
     writers = Private("keras:callbacks.TensorBoard", "_writers")
     summary_state = Private("keras:callbacks.TensorBoard", "_prev_summary_state")
-    writes_graph = Private("keras:callbacks.TensorBoard", "_should_write_train_graph")
     is_tracing = Private("keras:callbacks.TensorBoard", "_is_tracing")
     is_profiling = Private("keras:callbacks.TensorBoard", "_profiler_started")
 

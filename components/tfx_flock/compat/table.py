@@ -52,7 +52,11 @@ _FIT = "the progress, metrics, pruning, kept weights and checkpoints of {} model
 _SEVERAL_WORKERS = (names.State, names.TfKeras, names.Datasets, names.Tracing, names.DataParallel)
 
 KERAS = PatchSet(
-    "keras", _FIT.format("Keras 3"), f"{_IN_KERAS}.fits:in_keras", _KERAS, listed(names.State, names.Keras3)
+    "keras",
+    _FIT.format("Keras 3"),
+    f"{_IN_KERAS}.fits:in_keras",
+    {**_KERAS, "keras": ">=3.9,<3.17"},
+    listed(names.State, names.Keras3),
 )
 TF_KERAS = PatchSet(
     "tf_keras",

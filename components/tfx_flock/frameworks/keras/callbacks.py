@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from concurrent import futures
 from typing import TypeAlias
 
 import keras
 import tf_keras
 
-from tfx_flock.compat.names import Keras3
+from tfx_flock.compat.names import Keras3, TfKeras
 from tfx_flock.compat.patching import patched
 from tfx_flock.frameworks.keras.variables import names_for
 
@@ -29,7 +30,7 @@ def _of_this_process(callback: Callback) -> set[str]:
     if isinstance(callback, CSV_LOGGERS):
         found |= {"csv_file", "writer", "append_header"}
     if isinstance(callback, TENSORBOARDS):
-        logging = (names.writers, names.summary_state, names.writes_graph, names.is_tracing, names.is_profiling)
+        logging = (names.writers, names.summary_state, TfKeras.writes_graph, names.is_tracing, names.is_profiling)
         found |= {each.name for each in logging}
     return found
 
@@ -42,7 +43,7 @@ def members(callback_list: keras.callbacks.CallbackList) -> list[Callback]:
 def flush(callback_list: keras.callbacks.CallbackList) -> None:
     """Waits for hooks that Keras 3 runs on other threads, and for TensorBoard's writers."""
     if isinstance(callback_list, keras.callbacks.CallbackList):
-        Keras3.flush.of(callback_list)()
+        futures.wait(Keras3.running_hooks.of(callback_list))
     for callback in members(callback_list):
         for writer in names_for(callback).writers.of(callback).values() if isinstance(callback, TENSORBOARDS) else ():
             writer.flush()
