@@ -286,7 +286,13 @@ def outcome(K, case):
             model = MODELS[case["model"]](K, [*LAYERS[case["layers"]](K), K.layers.Dense(1)])
             model.compile(OPTIMIZERS[case["optimizer"]](K), "mse", metrics=["mae"], **EXECUTIONS[case["execution"]])
         data, callbacks = INPUTS[case["input"]](K), CALLBACKS[case["callbacks"]](K)
-        histories = CALLS[case["call"]](K, lambda **more: model.fit(**data, **more, callbacks=callbacks, verbose=0))
+
+        def train(**more):
+            # How far Keras has read ahead in a generator is a matter of chance, so each fit gets its own.
+            own = INPUTS["generator"](K) if case["input"] == "generator" else data
+            return model.fit(**own, **more, callbacks=callbacks, verbose=0)
+
+        histories = CALLS[case["call"]](K, train)
         result["histories"] = [{name: np.ravel(each).tolist() for name, each in h.history.items()} for h in histories]
     except Exception as error:
         # A graph's error quotes the stack, and the numbers of objects and ops.
