@@ -125,8 +125,8 @@ def test_frozen_crashing_and_busy_workers(step):
     assert not any(is_alive(trial["pid"]) for trial in step.noted("started"))
 
 
-def test_a_worker_whose_memory_has_grown_is_replaced_between_trials(step):
-    assert len(step.tune(parallel=1, faults={"2": "leak"})) == starts(step).total() == 6
+def test_a_lone_worker_whose_memory_has_grown_is_replaced_only_once_little_is_left(step):
+    assert len(step.tune(parallel=1, faults={"1": "leak", "2": "leak on a full machine"})) == starts(step).total() == 6
     pids = [trial["pid"] for trial in step.noted("started")]
     assert pids == [pids[0]] * 3 + [pids[3]] * 3
     assert pids[0] != pids[3]
@@ -212,5 +212,23 @@ def tuner_fn(fn_args):
     assert step.best() == {"size": 2, "depth": 2}
 
 
-def test_a_lowered_limit_holds_at_once_and_outlives_its_worker(step):
-    assert len(step.tune(parallel=1, faults={"2": "leak"}, lowers_limit_at=2)) == starts(step).total() == 3
+def test_a_grid_varies_what_a_trial_would_have_declared_had_it_not_ended(step):
+    (step.root / "model.py").write_text("""
+import types, keras_tuner
+class Grid(keras_tuner.GridSearch):
+    def run_trial(self, trial):
+        return -1 / trial.hyperparameters.Choice("size", [0, 1]) - trial.hyperparameters.Boolean("is_deep")
+def tuner_fn(fn_args):
+    return types.SimpleNamespace(tuner=Grid(), fit_kwargs={})
+""")
+    step.tune(parallel=1, properties={"module_file": str(step.root / "model.py")})
+    points = [
+        (trial.values.get("size", 0), trial.values.get("is_deep", False)) for trial in step.ledger().trials.values()
+    ]
+    assert sorted(points) == [(0, False), (0, True), (1, False), (1, True)]
+
+
+@pytest.mark.parametrize("keeps_its_oracle", [False, True])
+def test_a_lowered_limit_holds_at_once_and_outlives_its_worker(step, keeps_its_oracle):
+    config = {"faults": {"2": "leak on a full machine"}, "lowers_limit_at": 2, "keeps_its_oracle": keeps_its_oracle}
+    assert len(step.tune(parallel=1, **config)) == starts(step).total() == 3

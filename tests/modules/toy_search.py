@@ -9,9 +9,11 @@ import time
 import types
 
 import keras_tuner
+import psutil
 from witness import first_time, note, wait_for
 
 import tfx_flock
+from tfx_flock.processes import cgroups
 
 
 class CountingOracle(keras_tuner.Oracle):
@@ -29,7 +31,7 @@ class ToyTuner(keras_tuner.Tuner):
         x = trial.hyperparameters.Int("x", 0, config.get("high", 99))
         note(config, "started", trial=trial.trial_id, x=x, threads=os.environ.get("TF_NUM_INTRAOP_THREADS"))
         if x == config.get("lowers_limit_at"):
-            self.oracle.max_trials = x + 1
+            (self.own_oracle if config.get("keeps_its_oracle") else self.oracle).max_trials = x + 1
         if config.get("talks"):
             print(f"x is {x}", end="")
         fault = config.get("faults", {}).get(str(x), config.get("fault"))
@@ -63,8 +65,11 @@ def misbehave(fault, config, x):
         os.kill(os.getpid(), signal.SIGSTOP)
     elif fault == "hold the GIL":
         ctypes.PyDLL(None).sleep(4)
-    elif fault == "leak":
+    elif fault.startswith("leak"):
         misbehave.leaked = b"x" * 600 * 2**20
+        if fault == "leak on a full machine":
+            full = psutil.virtual_memory()._replace(available=0)
+            psutil.virtual_memory, cgroups.memory_limits = lambda: full, list
     elif fault == "hog":
         misbehave.hoard = [b"x" * 2**24 for _ in range(256)]
     elif fault == "wait":
@@ -101,7 +106,7 @@ def tuner_fn(fn_args):
         max_retries_per_trial=config.get("retries", 0),
     )
     tuner = ToyTuner(oracle, directory=config.get("directory"), overwrite=True)
-    tuner.config = config
+    tuner.config, tuner.own_oracle = config, oracle
     return (
         tuner if config.get("broken") == "return" else types.SimpleNamespace(tuner=tuner, fit_kwargs={"config": config})
     )

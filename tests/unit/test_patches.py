@@ -16,9 +16,10 @@ from tests.support.restarts import Job
 from tests.unit.test_resuming import fit, line
 from tfx_flock import ConfigError, JobError, Local, Replicas, Search
 from tfx_flock.compat import names, patching, table
-from tfx_flock.frameworks.keras import fit_snapshot, variables
+from tfx_flock.frameworks.keras import fit_snapshot, random_state, variables
 from tfx_flock.frameworks.keras.watched_fit import WatchedFit
 from tfx_flock.frameworks.tensorflow import data_parallel, tracing
+from tfx_flock.recovery import call_site
 from tfx_flock.recovery.notice import NOTICE, RestartNeeded
 
 GROUPS = [group for group in vars(names).values() if isinstance(group, type) and names.listed(group)]
@@ -116,6 +117,13 @@ def test_a_fault_in_our_own_hook_costs_its_feature_and_not_the_training(tmp_path
     assert job.run(lambda: fit(job, line())) == wanted
     assert f"{lost!r} is off, as it raised ZeroDivisionError" in job.said[0]
     assert (job.listeners[0].is_watched, job.store.names()) == (lost == "checkpoints", [])
+
+
+@pytest.mark.parametrize(("owner", "hook"), [(call_site, "user_frames"), (random_state, "capture_quickly")])
+def test_a_fault_in_our_own_hook_fails_no_trial(step, monkeypatch, owner, hook):
+    step.backend = Local(in_process=True)
+    monkeypatch.setattr(owner, hook, lambda: 1 / 0)
+    assert len(step.tune("keras_search", 1, keras="keras", tuner="RandomSearch", options={"max_trials": 1})) == 1
 
 
 def test_a_fault_in_our_own_restore_runs_the_fit_again(tmp_path, monkeypatch):

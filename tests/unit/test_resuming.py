@@ -161,3 +161,15 @@ def test_fits_in_two_threads_are_each_watched_and_resumed(tmp_path):
     )
     assert len(job.store.names()) == 2
     assert "resumes after epoch 2" in " ".join(job.said)
+
+
+def test_a_backup_that_is_kept_for_a_later_fit_stays_in_charge(tmp_path):
+    def train():
+        model, backup = (
+            line(),
+            keras.callbacks.BackupAndRestore(tempfile.mkdtemp(dir=tmp_path), delete_checkpoint=False),
+        )
+        return [fit(job, model, callbacks=[backup], epochs=epochs) for epochs in (2, 3)]
+
+    job = Job(tmp_path)
+    assert job.calmly(train) == job.run(train)

@@ -69,6 +69,25 @@ def test_sorted_rows_are_sampled_from_end_to_end(data):
 def test_a_generator_is_never_read():
     batches = iter([(X, Y)])
     for data in (batches, tf.data.Dataset.from_generator(lambda: batches, (tf.float32, tf.float32))):
-        with pytest.raises(scoring.NoRows, match="might change it"):
+        with pytest.raises(scoring.CannotScore, match="might change it"):
             scoring.Scorer(None, {"validation_data": data}).score(1)
     assert next(batches)[0] is X
+
+
+def test_neither_a_dataset_that_another_has_captured_nor_an_eager_model_is_touched():
+    inner, model = shuffled(), keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mae", run_eagerly=True)
+    for data, reason in [(tf.data.Dataset.range(2).flat_map(lambda _: inner), "shares state"), ((X, Y), "eagerly")]:
+        with pytest.raises(scoring.CannotScore, match=reason):
+            scoring.Scorer(model, {"validation_data": data}).score(1)
+
+
+def test_what_the_training_data_draws_meanwhile_is_not_drawn_again():
+    class Drawing(keras.Sequential):
+        def evaluate(self, **_):
+            return {"drawn": np.random.rand()}
+
+    (model := Drawing([keras.Input((2,)), keras.layers.Dense(1)])).compile("sgd", "mae")
+    model.make_train_function()
+    scorer = scoring.Scorer(model, {"x": iter([]), "validation_data": (X, Y)})
+    assert scorer.score(1) != scorer.score(1)

@@ -1,4 +1,4 @@
-"""Kills the largest worker just before memory runs out, as the kernel would take the whole container."""
+"""Watches workers' memory. The largest is killed just before it runs out, or the kernel would take the container."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _BYTES_PER_SECOND = 8000 * _MB
 """Faster than a few cores can fill new pages."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
 _DYING_SECONDS = 5.0
+_GROWTH, _SCARCE_SHARE, _LOOK_SECONDS = 1.3, 0.25, 0.05
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,26 @@ class Gauge:
 
     def room(self) -> float:
         return self.size - self.used() - min(max(_LEAST_SPARE, _SPARE_SHARE * self.size), _MOST_SPARE)
+
+
+class Growth:
+    """Notices when this process holds much more memory than at its first measurement."""
+
+    def __init__(self) -> None:
+        self._process, self._baseline, self._next_look = psutil.Process(), 0, 0.0
+        self.has_grown = False
+
+    def measure(self) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _LOOK_SECONDS
+            held = self._process.memory_info().rss
+            self._baseline = self._baseline or held
+            self.has_grown = held > _GROWTH * self._baseline
+
+
+def is_scarce() -> bool:
+    """Whether little is left of the container's memory, or of the machine's."""
+    return any(gauge.room() < _SCARCE_SHARE * gauge.size for gauge in gauges(is_remote=True))
 
 
 def gauges(is_remote: bool) -> list[Gauge]:

@@ -28,6 +28,8 @@ class Coverage:
         self._size = self._seen = 0
         self._tried: set[_Point] = set()
         self._first_declared: dict[str, list[str]] = {}
+        self._cut_short: list[str] = []
+        self._is_varied_from_start = False
 
     def vary_only_from(self, trial_id: str, names: list[str]) -> None:
         """A serial grid varies a hyperparameter that a trial declares only from that trial's place on."""
@@ -35,11 +37,19 @@ class Coverage:
             self._first_declared.setdefault(name, []).append(trial_id)
             self._cursor = None
 
+    def note_cut_short(self, trial_id: str) -> None:
+        """A trial that did not complete might have declared any of them."""
+        self._cut_short.append(trial_id)
+        if self._first_declared and not self._is_varied_from_start:
+            self._cursor = None
+
     def next_in_order(self) -> Values | None:
         hps = self._catch_up()
         if self._cursor is None:
             lists = [self._options(hp) for hp in hps]
-            self._cursor = _points(hps, lists, self._first_places(hps, lists), {}, ())
+            places = self._first_places(hps, lists)
+            self._is_varied_from_start = not any(map(any, places.values()))
+            self._cursor = _points(hps, lists, places, {}, ())
         return next((point for point in self._cursor if _identify(hps, point) not in self._tried), None)
 
     def untried(self, values: Values | None) -> Values | None:
@@ -75,7 +85,7 @@ class Coverage:
             )
 
         return {
-            position: min(place(trial_id, position) for trial_id in self._first_declared[hp.name])
+            position: min(place(trial_id, position) for trial_id in (*self._first_declared[hp.name], *self._cut_short))
             for position, hp in enumerate(hps)
             if hp.name in self._first_declared
         }

@@ -16,7 +16,7 @@ from tfx_flock.compat import oracle as compat
 from tfx_flock.errors import ConfigError
 from tfx_flock.jsonable import Json, JsonObject
 from tfx_flock.schedulers.coverage import Coverage
-from tfx_flock.search.events import Progressed, Settled
+from tfx_flock.search.events import Progressed, Settled, TrialStatus
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.space import Values
 
@@ -142,6 +142,10 @@ class Grid(Sampler):
 
     def on_declared(self, trial_id: str, names: list[str]) -> None:
         self._coverage.vary_only_from(trial_id, names)
+
+    def on_result(self, trial: Trial, settled: Settled) -> None:
+        if settled.status not in (TrialStatus.COMPLETED, TrialStatus.DIVERGED):
+            self._coverage.note_cut_short(trial.id)
 
     def replay(self, trial_id: str, values: Values) -> None:
         """What is left to try follows from the trials alone."""

@@ -91,7 +91,7 @@ class BestWeights:
         folder.mkdir(parents=True, exist_ok=True)
         kept = _Kept(f"{index.saves}.weights.h5", value, stage, model_number, weights_file.outline(model))
         weights_file.save(model, folder / kept.file)
-        if index.first is None or index.first.outline != kept.outline:
+        if index.first is None or (index.first.outline != kept.outline and not self._has_concurrent_fits):
             index = _Index(index.saves, kept)
         if is_ending:
             index.ending, index.of_stage = kept, best

@@ -52,7 +52,7 @@ class LongEpoch:
         try:
             logs = numbers(self._scorer.score(batches))
         except Exception as error:  # The fit's own validation will raise whatever is the trial's fault.
-            problem = error if isinstance(error, scoring.NoRows) else f"scoring it raised {error!r:.300}"
+            problem = error if isinstance(error, scoring.CannotScore) else f"scoring it raised {error!r:.300}"
             self._positions, self._reporter.obstacle = [], str(problem)
             return {}
         took = time.monotonic() - began

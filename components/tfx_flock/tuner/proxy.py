@@ -44,14 +44,17 @@ class OracleProxy:
 
     _local: keras_tuner.Oracle
     _loop: TrialSource
+    _limit: int | None
 
     def __init__(self, local: keras_tuner.Oracle, loop: TrialSource) -> None:
-        vars(self).update(_local=local, _loop=loop, verbose=0)
+        vars(self).update(_local=local, _loop=loop, _limit=local.max_trials, verbose=0)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "max_trials":
             self._lower_max_trials(value)
-        elif name != "verbose" and hasattr(self._local, name):
+            self._local.max_trials = value
+            return
+        if name != "verbose" and hasattr(self._local, name):
             logging.getLogger(__name__).warning(
                 "Setting oracle.%s in a worker does not change the search. Set it in tuner_fn.", name
             )
@@ -87,10 +90,12 @@ class OracleProxy:
         return self.get_space()
 
     def remaining_trials(self) -> int | None:
-        limit = self._loop.worker.max_trials or self._local.max_trials
+        limit = self._loop.worker.max_trials or self._limit
         return limit - len(self.trials) if limit else None
 
     def create_trial(self, tuner_id: str) -> KerasTrial:
+        if self._local.max_trials not in (self._limit, self._loop.worker.max_trials):  # Set on the user's own oracle.
+            self._lower_max_trials(self._local.max_trials)
         return self._loop.start_trial() or KerasTrial(self.get_space(), trial_id="", status="STOPPED")
 
     def update_trial(self, trial_id: str, metrics: Mapping[str, float], step: int = 0) -> KerasTrial:
@@ -138,7 +143,7 @@ class OracleProxy:
         """The coordinator's journal is the record."""
 
     def _lower_max_trials(self, value: object) -> None:
-        limit = self._loop.worker.max_trials or self._local.max_trials or math.inf
+        limit = self._loop.worker.max_trials or self._limit or math.inf
         wanted = int(value) if isinstance(value, numbers.Integral) and value else math.inf
         if wanted > limit:
             raise keras_tuner.errors.FatalValueError(

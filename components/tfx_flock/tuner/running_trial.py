@@ -89,11 +89,15 @@ class RunningTrial:
                 "Build it in the hypermodel, or inside `with self.distribution_strategy.scope():`."
             )
         self.declarer.release_other_workers()
-        listener = TrialFit(fit, self.reporter, self._weights, worker)
+        patches, row = worker.context.patches, fits.patch_set_of(fit.model)
+        with fits.guarding(patches, row, fit.model):
+            listener = TrialFit(fit, self.reporter, self._weights, worker)
+        if patches.problem(row):
+            return fit.run()
         earlier = version_1.restore(fit, self._store.folder / f"fit-{listener.stage.number - 1}", self._say)
         self.reporter.values += [value for _, logs in earlier if (value := self.reporter.value_in(logs)) is not None]
         with contextlib.suppress(FitStopped):
-            history = WatchedFit(fit, listener, self._checkpointer, worker.context.patches).run()
+            history = WatchedFit(fit, listener, self._checkpointer, patches).run()
         if self.reporter.is_pruned:
             raise TrialPruned
         version_1.prepend(earlier, history)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from tfx_flock import jsonable
+from tfx_flock.compat.table import CHECKPOINTS
 from tfx_flock.frameworks.keras import random_state
 from tfx_flock.recovery import archive
 from tfx_flock.search import messages
@@ -29,7 +30,10 @@ class TrialCheckpoints:
         self._directory, self._lease, self._context, self._client = directory, lease, worker.context, worker.client
         self.uploads = worker.uploads
         self._numbers, self._is_behind = itertools.count(1), False
-        self._first_generators = random_state.capture_quickly()
+        self._first_generators: Mapping[str, object] = {}
+        if not worker.context.patches.problem(CHECKPOINTS):
+            with worker.context.patches.guarding(CHECKPOINTS):
+                self._first_generators = random_state.capture_quickly()
 
     @property
     def folder(self) -> Path:
@@ -37,7 +41,7 @@ class TrialCheckpoints:
 
     def rewind_generators(self) -> None:
         """So that this attempt draws the weights, and splits the data, as the first did."""
-        if (file := self.folder / _GENERATORS).exists():
+        if self._first_generators and (file := self.folder / _GENERATORS).exists():
             self._first_generators = saved = json.loads(file.read_text())
             random_state.restore(saved)
 

@@ -6,12 +6,10 @@ import contextlib
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import keras_tuner
-import psutil
 from keras_tuner.engine.hyperparameters import HyperParameter
 from keras_tuner.engine.trial import Trial as KerasTrial
 
@@ -19,7 +17,7 @@ from tfx_flock.compat import hyperparameters, table
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import Patch, patched, together
 from tfx_flock.frameworks.keras import fits
-from tfx_flock.processes import activity
+from tfx_flock.processes import activity, memory
 from tfx_flock.recovery.notice import NOTICE
 from tfx_flock.runtime import logs
 from tfx_flock.runtime.program import Milestone
@@ -34,8 +32,6 @@ from tfx_flock.tuner.worker_state import WorkerState
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-MEMORY_GROWTH = 1.3
-"""A worker is replaced once it holds this multiple of what it held after its first trial."""
 _WAIT = messages.NoTrial("wait")
 
 
@@ -50,7 +46,8 @@ class TrialLoop:
         self.worker, self._context = worker, worker.context
         self.running: RunningTrial | None = None
         self._has_last_word = messages.slot_of(worker.name) == names.slot_name(0, worker.search.workers_per_trial)
-        self._memory = _MemoryWatch() if worker.client.is_leader and not worker.context.is_in_process else None
+        can_be_replaced = worker.client.is_leader and not worker.context.is_in_process
+        self._memory = memory.Growth() if can_be_replaced else None
 
     def __deepcopy__(self, _memo: object) -> TrialLoop:
         """keras-tuner copies each callback, and a callback may hold the tuner."""
@@ -70,9 +67,7 @@ class TrialLoop:
         if NOTICE.is_given:
             NOTICE.exit()
         self.worker.files.clear()
-        if self._has_grown:
-            print("This worker's memory has grown, so a fresh one takes its place.")
-            raise Retire
+        self._retire_if_grown()
         reply: messages.Assignment | messages.NoTrial = _WAIT
         while reply == _WAIT:
             reply = self.worker.client.ask(
@@ -106,9 +101,19 @@ class TrialLoop:
                 sys.stderr.flush()
                 os.write(1, f"{mark}\n".encode())
 
-    @property
-    def _has_grown(self) -> bool:
-        return self._memory is not None and self._memory.has_grown
+    def _retire_if_grown(self) -> None:
+        """A search with one worker is the stock search only while that worker lasts, so it stays while it can."""
+        if not (self._memory and self._memory.has_grown):
+            return
+        if self._context.plan.parallel_trials > 1:
+            print("This worker's memory has grown, so a fresh one takes its place.")
+            raise Retire
+        if memory.is_scarce():
+            self._context.run.say(
+                "WARNING: memory is running out, so a fresh worker takes over. It calls tuner_fn again, so "
+                "random generators and the tuner's own attributes start afresh."
+            )
+            raise Retire
 
     def _attached(self) -> Patch:
         """Every change that a worker makes to the user's tuner, and to what its trials call."""
@@ -167,18 +172,3 @@ class TrialLoop:
         activity.beat()
         if self.running:
             self.running.reporter.on_own_report(step, value, metrics)
-
-
-class _MemoryWatch:
-    """Notices when a worker's memory has grown by MEMORY_GROWTH."""
-
-    def __init__(self) -> None:
-        self._process, self._baseline, self._next_look = psutil.Process(), 0, 0.0
-        self.has_grown = False
-
-    def measure(self) -> None:
-        if time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + 0.05
-            held = self._process.memory_info().rss
-            self._baseline = self._baseline or held
-            self.has_grown = held > MEMORY_GROWTH * self._baseline

@@ -205,12 +205,12 @@ class FitRecovery:
 
 
 def _is_left_to_backup(fit: Fit, checkpointer: Checkpointer) -> bool:
-    """BackupAndRestore restores less, so it gives way, unless it is the user's own kind or has a backup already."""
+    """BackupAndRestore restores less, so it gives way, unless the user's code may count on its files or its hooks."""
     backups = [callback for callback in fit.callbacks if isinstance(callback, callbacks.BACKUPS)]
     if not backups:
         return False
     is_list = isinstance(fit.arguments.get("callbacks"), fit.library.callbacks.CallbackList)
-    if is_list or any(type(each) not in callbacks.BACKUPS or Location.of(each.backup_dir).names() for each in backups):
+    if is_list or any(map(_is_counted_on, backups)):
         checkpointer.say(
             "WARNING: BackupAndRestore is in charge of a fit, so a restart resets its callbacks and its data."
         )
@@ -218,3 +218,8 @@ def _is_left_to_backup(fit: Fit, checkpointer: Checkpointer) -> bool:
     checkpointer.say("WARNING: BackupAndRestore is replaced by the job's own checkpoints, which restore more.")
     fit.arguments["callbacks"] = [callback for callback in fit.callbacks if callback not in backups]
     return False
+
+
+def _is_counted_on(backup: callbacks.Callback) -> bool:
+    is_plain = type(backup) in callbacks.BACKUPS and backup.delete_checkpoint
+    return not is_plain or bool(Location.of(backup.backup_dir).names())

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfx_flock.frameworks.keras import random_state, variables
+from tfx_flock.frameworks.keras import fits, random_state, variables
 from tfx_flock.frameworks.tensorflow import datasets, tracing
 
 _DEFAULT_BATCH_SIZE = 32
@@ -20,8 +20,8 @@ _FEWEST_ORDERED_BATCHES = 8
 _lengths: weakref.WeakKeyDictionary[tf.data.Dataset, int] = weakref.WeakKeyDictionary()
 
 
-class NoRows(Exception):
-    """The fit has no validation rows that can be read without changing it. The message says why."""
+class CannotScore(Exception):
+    """The fit cannot be scored without changing it. The message says why."""
 
 
 class Scorer:
@@ -35,6 +35,8 @@ class Scorer:
     def score(self, batches: int) -> dict[str, float]:
         """The `val_` logs of about so many batches."""
         rows = self._rows(min(batches, self._arguments.get("validation_steps") or batches))
+        if self._model.run_eagerly or tf.config.functions_run_eagerly():
+            raise CannotScore("it runs eagerly, so scoring might change what its Python code keeps")
         with self._undone(), tracing.paused(self._model.distribute_strategy), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Keras's, when data of unknown length ends.
             logs = self._model.evaluate(**rows, verbose=0, return_dict=True)
@@ -47,13 +49,13 @@ class Scorer:
         if given is None and (split := self._arguments.get("validation_split")):
             given, skipped = [self._arguments.get(name) for name in ("x", "y", "sample_weight")], 1 - split
         if given is None:
-            raise NoRows("it has no validation data")
+            raise CannotScore("it has no validation data")
         parts = dict(
             zip(("x", "y", "sample_weight"), given if isinstance(given, tuple | list) else [given], strict=False)
         )
         arrays = [leaf for leaf in tf.nest.flatten(parts) if leaf is not None]
         if not all(hasattr(array, "shape") for array in arrays):
-            raise NoRows("its validation data is no array or tf.data.Dataset, so reading it might change it")
+            raise CannotScore("its validation data is no array or tf.data.Dataset, so reading it might change it")
         size = self._arguments.get("validation_batch_size") or self._arguments.get("batch_size") or _DEFAULT_BATCH_SIZE
         first = int(arrays[0].shape[0] * skipped)
         # From all over, as arrays are often sorted by their label.
@@ -63,7 +65,7 @@ class Scorer:
     def _sample(self, given: tf.data.Dataset, batches: int) -> tf.data.Dataset:
         """From end to end, unless it is shuffled: data is often sorted by its label."""
         if datasets.has_outside_state(given):
-            raise NoRows("its validation data runs Python code or sets a variable, so reading it might change it")
+            raise CannotScore("its validation data runs Python code or shares state, so reading it might change it")
         self._dataset = datasets.independent_copy(given) if self._dataset is None else self._dataset
         if datasets.is_shuffled(given):
             return self._dataset.take(batches)
@@ -83,6 +85,9 @@ class Scorer:
         # TensorFlow copies a value only if it is then changed.
         values = [(copy, copy.read_value()) for variable in found.variables.values() for copy in variable.copies]
         attributes, states = variables.attributes(model), random_state.capture()
+        if fits.are_concurrent() or datasets.runs_python(self._arguments.get("x")):
+            # Another thread goes on drawing meanwhile, and must not get the same numbers twice.
+            states = {name: state for name, state in states.items() if name not in ("python", "numpy")}
         replaced = {name: own[name] for name in ("test_function", "history") if name in own}
         own["test_function"] = self._step
         try:

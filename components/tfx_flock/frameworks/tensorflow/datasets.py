@@ -71,13 +71,21 @@ def remembers(data: object, shuffle: object) -> bool:
     """Whether a later pass may depend on how far an earlier one was read."""
     if isinstance(data, tf.data.Dataset):
         return any(map(_part_remembers, parts_of(data)))
-    return shuffle == "batch" or not all(
-        _is_array(leaf) or isinstance(leaf, int | float | str | None) for leaf in tf.nest.flatten(data)
-    )
+    return shuffle == "batch" or runs_python(data)
+
+
+def runs_python(data: object) -> bool:
+    """Whether reading it may run the user's code, on any thread."""
+    if isinstance(data, tf.data.Dataset):
+        return any("PyFunc" in node.op for part in parts_of(data) for node in _nodes(part))
+    return not all(_is_array(leaf) or isinstance(leaf, int | float | str | None) for leaf in tf.nest.flatten(data))
 
 
 def has_outside_state(dataset: tf.data.Dataset) -> bool:
-    """Whether reading it runs Python code or changes a variable."""
+    """Whether reading it runs Python code, changes a variable, or reads a dataset that a function has captured."""
+    functions = (each.function for part in parts_of(dataset) for each in Datasets.functions.of(part)())
+    if any(tensor.dtype == tf.variant for function in functions for tensor in function.captured_inputs):
+        return True
     return any(_REMEMBERS.fullmatch(node.op) for part in parts_of(dataset) for node in _nodes(part))
 
 
