@@ -113,7 +113,7 @@ class RunningTrial:
         elif outcome is Outcome.COMPLETED:
             self.reporter.end()
             self._warn_of_unused_values()
-            if self.trial.metrics.exists(worker.objective.name):
+            if self._weights.is_wanted and self.trial.metrics.exists(worker.objective.name):
                 weights = self._weights.upload(float(self.trial.metrics.get_best_value(worker.objective.name)))
             if worker.keeps_files and worker.client.is_leader:
                 files = worker.files.upload(self.id, trial_file_name(self._lease, None))
