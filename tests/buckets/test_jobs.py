@@ -153,18 +153,16 @@ def test_training_goes_on_through_an_outage_and_restarts_after_it(step, front):
 
 
 @on_gs
-def test_a_trial_begun_on_a_lost_coordinators_word_counts_for_nothing(step, front):
-    """The worker starts its next trial while its result is still being written."""
+def test_no_trial_begins_on_the_word_of_a_coordinator_that_cannot_write(step, front):
     work = step.in_background(step.tune, "plain_search", parallel=1)
     until(lambda: step.noted("started"))
     front.go_out(60, only="^write .*/journal/0")
-    until(lambda: len(step.noted("started")) == 2, 20)
+    time.sleep(3)  # A trial takes one second.
+    assert len(step.noted("started")) == 1
     os.kill(next(built["pid"] for built in step.noted("built") if built["is_chief"]), signal.SIGKILL)
     front.calm()
     scores = {row["trial_id"]: row["score"] for row in work.result()}
-    first, void, *rest = step.noted("started")
-    assert scores == {each["trial"]: each["x"] for each in (first, *rest)}
-    assert (len(scores), void["x"] in scores.values()) == (3, False)
+    assert (len(scores), scores) == (3, {each["trial"]: each["x"] for each in step.noted("started")})
 
 
 @on_gs
