@@ -74,3 +74,9 @@ def patches():
     with Patches(said.append) as made:
         made.said = said
         yield made
+
+
+@pytest.fixture
+def unseeded_afterwards():
+    yield
+    sys.modules["tensorflow"].random.set_seed(None)

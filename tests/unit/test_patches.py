@@ -23,7 +23,7 @@ from tfx_flock.recovery import call_site
 from tfx_flock.recovery.notice import NOTICE, RestartNeeded
 
 GROUPS = [group for group in vars(names).values() if isinstance(group, type) and names.listed(group)]
-ONE_WORKER = (table.KERAS, table.TF_KERAS, table.CHECKPOINTS)
+ONE_WORKER = (table.KERAS, table.TF_KERAS, table.CHECKPOINTS, table.SAME_DRAWS)
 
 
 def hide(patcher, name):

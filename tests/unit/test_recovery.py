@@ -1,9 +1,11 @@
 """The parts of recovery that need no process."""
 
 import collections
+import datetime
 import json
 import math
 import shutil
+import zipfile
 from pathlib import Path
 
 import keras
@@ -14,10 +16,10 @@ import tensorflow as tf
 from tests.support.searches import Clock
 from tfx_flock.compat import table
 from tfx_flock.frameworks.keras import values, variables, version_1
-from tfx_flock.frameworks.tensorflow import datasets, tracing
+from tfx_flock.frameworks.tensorflow import contents, datasets, tracing
 from tfx_flock.processes.activity import Sample
 from tfx_flock.recovery import archive, policy
-from tfx_flock.recovery.checkpoint import UNREADABLE, Checkpoint
+from tfx_flock.recovery.checkpoint import Checkpoint
 from tfx_flock.recovery.policy import After, SavePoint, SavePolicy
 from tfx_flock.recovery.states import FitState
 from tfx_flock.runtime.stalls import Idleness
@@ -72,7 +74,7 @@ def test_the_saves_that_are_not_due(settings, point, is_uploading, saves):
 
 def test_a_replay_can_only_end_in_training():
     assert [state for state in FitState if FitState.REPLAYING.can_become(state)] == [FitState.TRAINING]
-    assert [state for state in FitState if state.can_become(FitState.REPLAYING)] == [FitState.NEW]
+    assert [state for state in FitState if state.can_become(FitState.REPLAYING)] == [FitState.STARTING]
 
 
 @pytest.mark.parametrize(("seconds", "stride"), [(0.001, 256), (0.01, 100), (5, 1)])
@@ -111,6 +113,7 @@ def test_what_counts_as_work(each_second, is_idle):
         [np.arange(4000.0).reshape(40, 100).T, np.zeros((0, 2), "int16"), np.array(2.0)],
         np.ones(2, tf.bfloat16.as_numpy_dtype),
         tf.constant([1.5]),
+        [collections.Counter("aab"), collections.defaultdict(list, a=[b"1"]), Path("a"), datetime.timedelta(1, 2, 3)],
     ],
     ids=type,
 )
@@ -120,7 +123,7 @@ def test_plain_values_keep_their_types(value):
     assert repr(values.decode(json.loads(encoded), lambda name: blobs[int(name)])) == repr(value)
 
 
-@pytest.mark.parametrize("value", [object(), [collections.Counter()], np.array([None]), tf.constant("a")], ids=type)
+@pytest.mark.parametrize("value", [object(), [collections.ChainMap()], np.array([None]), tf.constant("a")], ids=type)
 def test_other_values_are_refused(value):
     with pytest.raises(values.NotPlain):
         values.encode(value, bytes)
@@ -158,9 +161,16 @@ def test_a_seeded_op_is_continued_where_tensorflow_s_own_would_be(patches):
 
 def test_data_is_known_by_its_rows_in_any_order():
     rows = np.random.RandomState(0).rand(9, 2)
-    assert datasets.outline({"x": rows}) == datasets.outline({"x": rows[::-1]}) != datasets.outline({"x": rows + 1})
-    files = [datasets.outline(tf.data.TFRecordDataset([name]).batch(2)) for name in ("/a", "/a", "/b")]
-    assert files[0] == files[1] != files[2]
+    arrays = [contents.ContentDigest({"x": each}).text for each in (rows, rows[::-1], rows + 1, rows[:, ::-1])]
+    assert (arrays[0], len(set(arrays))) == (arrays[1], 3)
+
+
+def test_a_file_is_known_by_what_it_holds(tmp_path):
+    def digest(text):
+        (tmp_path / "rows").write_text(text)
+        return contents.ContentDigest(tf.data.TextLineDataset([str(tmp_path / "rows")]).batch(2)).text
+
+    assert digest("a") == digest("a") != digest("b")
 
 
 def test_only_data_whose_passes_depend_on_each_other_is_read_again():
@@ -195,16 +205,20 @@ def test_a_version_1_trial_checkpoint_is_resumed(tmp_path):
     assert "resumes from a version 1 checkpoint" in said[0]
 
 
-def test_a_version_2_checkpoint_opens_whole_and_a_damaged_one_does_not(tmp_path):
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_released_checkpoint_opens_whole_and_a_damaged_one_does_not(version):
     """It is of `one_weight` after two epochs."""
-    checkpoint, model = Checkpoint(DATA / "checkpoint-v2.zip"), one_weight()
-    assert [epoch.logs["loss"] for epoch in checkpoint.record.fit.epochs] == [100, 99]
+    name, model = f"checkpoint-v{version}.zip", one_weight()
+    checkpoint = Checkpoint(name, lambda _, target: shutil.copyfile(DATA / name, target))
+    assert (checkpoint.record.version, [epoch.logs["loss"] for epoch in checkpoint.record.fit.epochs]) == (
+        version,
+        [100, 99],
+    )
     found = variables.VariableIndex().add({"model": model}).variables
     ((path, kernel),) = (item for item in found.items() if item[1].given is model.weights[0])
-    kernel.write(checkpoint.get(checkpoint.record.variables[path].blobs[0]))
+    kernel.write(checkpoint.open(checkpoint.record.variables[path].blobs[0]))
     assert model.get_weights()[0].item() == 2.5
 
-    damaged = Path(shutil.copyfile(DATA / "checkpoint-v2.zip", tmp_path / "damaged.zip"))
-    damaged.write_bytes(damaged.read_bytes().replace(np.float32(2.5).tobytes(), b"oops"))
-    with pytest.raises(UNREADABLE):
-        Checkpoint(damaged)
+    damaged = (DATA / name).read_bytes().replace(np.float32(2.5).tobytes(), b"oops")
+    with pytest.raises(zipfile.BadZipFile):
+        Checkpoint(name, lambda _, target: target.write_bytes(damaged))

@@ -22,10 +22,7 @@ DATA = {
 }
 
 
-@pytest.fixture(autouse=True)
-def unseeded_afterwards():
-    yield
-    tf.random.set_seed(None)
+pytestmark = pytest.mark.usefixtures("unseeded_afterwards")
 
 
 def train(library, data, scores):

@@ -8,6 +8,7 @@ _DISTRIBUTE = f"{_PYTHON}.distribute"
 _RESOURCES = f"{_PYTHON}.ops.resource_variable_ops"
 _SHUFFLE = f"{_PYTHON}.data.ops.shuffle_op"
 _LEGACY_OPTIMIZER = "tf_keras:optimizers.legacy.Optimizer"
+_DATA_HANDLER = "tf_keras.src.engine.data_adapter:DataHandler"
 _FLOAT = "keras_tuner.engine.hyperparameters:Float"
 _BAYESIAN = "keras_tuner:oracles.BayesianOptimizationOracle"
 
@@ -30,6 +31,7 @@ class State:
     dependency_names = Private(f"{_PYTHON}.trackable.base:Trackable", "_self_unconditional_dependency_names")
     context = Private(f"{_PYTHON}.eager.context", "context")
     op_seeds = Private(_CONTEXT, "_rng")
+    global_seed = Private(f"{_PYTHON}.eager.context", "global_seed")
 
 
 class Keras3:
@@ -87,6 +89,21 @@ class Datasets:
     take = Private(f"{_PYTHON}.data.ops.take_op", "_TakeDataset")
     skip = Private(f"{_PYTHON}.data.ops.skip_op", "_SkipDataset")
     slices = Private(f"{_PYTHON}.data.ops.from_tensor_slices_op", "_TensorSliceDataset")
+    buffer_size = Private(f"{_SHUFFLE}:_ShuffleDataset", "_buffer_size")
+    cache = Private(f"{_PYTHON}.data.ops.cache_op", "CacheDataset")
+    resource = Private(f"{_PYTHON}.data.ops.iterator_ops:OwnedIterator", "_iterator_resource")
+    python_functions = Private(f"{_PYTHON}.ops.script_ops", "_py_funcs")
+    eager_function = Private(f"{_PYTHON}.ops.script_ops", "EagerFunc")
+    generator_state = Private("tensorflow:data.Dataset", "_GeneratorState")
+
+
+class Steps:
+    """The names for moving Keras's count of an epoch's steps on."""
+
+    in_keras = Private("keras.src.trainers.epoch_iterator:EpochIterator", "_enumerate_iterator")
+    in_tf_keras = Private(_DATA_HANDLER, "steps")
+    current = Private(_DATA_HANDLER, "_current_step")
+    total = Private(_DATA_HANDLER, "_inferred_steps")
 
 
 class Tracing:
@@ -98,6 +115,8 @@ class Tracing:
     uniform_int = Private(f"{_PYTHON}.ops.gen_random_ops", "random_uniform_int")
     normal = Private(f"{_PYTHON}.ops.gen_random_ops", "random_standard_normal")
     truncated_normal = Private(f"{_PYTHON}.ops.gen_random_ops", "truncated_normal")
+    shuffle = Private(f"{_PYTHON}.ops.gen_random_ops", "random_shuffle")
+    fresh_state = Private(f"{_PYTHON}.ops.stateful_random_ops", "non_deterministic_ints")
     handle = Private(f"{_RESOURCES}:BaseResourceVariable", "handle")
     unread_variable = Private(_RESOURCES, "_UnreadVariable")
     plain_variable = Private(_RESOURCES, "ResourceVariable")
@@ -108,7 +127,6 @@ class Tracing:
 class Seeds:
     """The names for shifting the seeds that a trial sets."""
 
-    global_seed = Private(f"{_PYTHON}.eager.context", "global_seed")
     python_random = Private("tf_keras.src.utils.tf_utils", "random")
 
 

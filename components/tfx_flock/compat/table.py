@@ -68,9 +68,16 @@ TF_KERAS = PatchSet(
 CHECKPOINTS = PatchSet(
     "checkpoints",
     "checkpoints, and scores from inside an epoch",
-    f"{_IN_KERAS}.calls:install",
+    f"{_IN_KERAS}.fit_recovery:install",
     _TENSORFLOW,
-    listed(names.State, names.Datasets, names.Tracing),
+    listed(names.State, names.Datasets, names.Tracing, names.Steps),
+)
+SAME_DRAWS = PatchSet(
+    "same_draws",
+    "the same unseeded draws after a restart, without which a fit that starts from one runs again",
+    f"{_IN_KERAS}.random_state:seeding_unseeded",
+    _TENSORFLOW,
+    listed(names.Tracing),
 )
 DATA_PARALLEL = PatchSet(
     "data_parallel",

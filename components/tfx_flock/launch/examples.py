@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
-from tfx_flock.errors import DataError
+from tfx_flock.errors import DataError, FlockError
 from tfx_flock.frameworks.tensorflow import runtime
 from tfx_flock.inputs import checks, tfrecords
 from tfx_flock.launch.step import Step
-from tfx_flock.storage.location import Location
+from tfx_flock.storage.location import BRIEF_SECONDS, Location
 
 CHECK_DATA = "flock_check_data"
 MAX_HASHED_BYTES = 16 * 2**20
 _MAX_HASHED_FILES = 256
+_MAX_READ_BYTES = 64 * 2**20
+_READERS = 16
 _MAX_PROBLEMS = 10
 
 
@@ -52,6 +56,34 @@ def fingerprint(step: Step, data_version: str | None) -> dict[str, str]:
     for model in step.inputs.get("base_model", ()):
         described["base_model"] = model.uri
     return described
+
+
+def digest_of_files(step: Step) -> str:
+    """Of the names and sizes of all the inputs' files, and of their bytes as far as they can be read quickly."""
+    digest, files = hashlib.sha256(), []
+    for artifact in (each for key in sorted(step.inputs) for each in step.inputs[key] if each.uri):
+        with contextlib.suppress(OSError, FlockError):  # The job may be able to read what this machine cannot.
+            folder = Location.of(artifact.uri, BRIEF_SECONDS)
+            entries = [(entry.name, entry.size) for entry in folder.walk() if not entry.is_folder]
+            digest.update(json.dumps(entries).encode())
+            files += [folder / name for name, _ in entries]
+    sample = checks.spread(files, _MAX_HASHED_FILES)
+    share = _MAX_READ_BYTES // max(len(sample), 1)
+
+    def read(file: Location) -> bytes:
+        # A compressed file ends in a checksum of all that it holds.
+        with contextlib.suppress(OSError), file.open() as stream:
+            head = stream.read(share)
+            tail = b"%d %b" % (file.size(), file.tail(checks.SAMPLED_BYTES)) if len(head) == share else b""
+            return hashlib.sha256(head + tail).digest()
+        return b"unreadable"
+
+    for file in files if len(files) > len(sample) else ():
+        with contextlib.suppress(OSError):
+            digest.update(b"%d" % os.stat(file.uri).st_mtime_ns if file.is_local else b"")
+    with ThreadPoolExecutor(_READERS) as readers:
+        digest.update(b"".join(readers.map(read, sample)))
+    return digest.hexdigest()
 
 
 def _args(step: Step, side: str) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ import json
 import secrets
 import shutil
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Annotated, Literal
@@ -16,6 +16,8 @@ from pydantic import Field
 
 from tfx_flock import jsonable
 from tfx_flock.jsonable import Json, JsonObject
+from tfx_flock.recovery import archive
+from tfx_flock.recovery.fingerprint import Fingerprint, Sketch
 from tfx_flock.storage.notes import Epoch
 
 LayerAttributes = dict[str, bool | int | float]
@@ -40,8 +42,6 @@ class WorkerPart:
     variables: dict[str, Stored]
     generators: JsonObject
     attributes: Annotated[LayerAttributes, Field(alias="knobs")] = field(default_factory=dict)
-    first_attributes: Annotated[LayerAttributes, Field(alias="first_knobs")] = field(default_factory=dict)
-    """As they were when the step was traced."""
 
 
 @dataclass
@@ -62,21 +62,54 @@ class File:
     uri: str
     blob: str | None = None
     """None if the file outlasts a restart and is never rewritten."""
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A Python value that training has changed."""
+
+    scope: str
+    """The path to the object, function or container that holds it."""
+    key: str
+    value: Json
+    is_in_place: bool
+    """Whether the same object was changed, which other code may then share."""
 
 
 @dataclass(frozen=True)
 class CallbackPart:
     """The saved state of one callback."""
 
-    attributes: JsonObject
-    lost: list[str]
-    """What it holds that is not plain."""
     files: list[File]
     has_direction: bool
-    refilled: list[str] = field(default_factory=list)
-    """The attributes that were changed in place, and so may be shared with other code."""
     own_files: dict[str, list[File]] = field(default_factory=dict)
     """By the attribute or outer variable that holds their path."""
+    changes: list[Change] = field(default_factory=list)
+    state: Json = None
+    """What its `get_state` returned."""
+    attributes: JsonObject = field(default_factory=dict)
+    """Version 2 has this, `refilled` and `lost` in place of `changes`."""
+    refilled: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A few rows of a fit's data, and what the saved model made of them."""
+
+    rows: list[str]
+    """The blobs of their tensors."""
+    outputs: list[Sketch]
+
+
+@dataclass(frozen=True)
+class Position:
+    """tf.data's own checkpoint of the training iterator."""
+
+    blob: str
+    sources: str
+    """A digest of the names of the files that it may point to."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +126,9 @@ class FitPart:
     callbacks: dict[str, CallbackPart]
     is_cut_short: bool
     """Whether a callback stopped training before its last epoch had run out."""
+    model_changes: list[Change] = field(default_factory=list)
+    answer: Answer | None = None
+    position: Position | None = None
 
 
 @dataclass(frozen=True)
@@ -110,20 +146,36 @@ class LoopPart:
 class Record:
     """The index of a checkpoint."""
 
-    version: Literal[2]
+    version: Literal[2, 3]
     token: str
     """By which workers know that they have read the same file."""
     variables: dict[str, Stored]
     workers: list[WorkerPart]
     fit: FitPart | None = None
     loop: LoopPart | None = None
+    fingerprint: Fingerprint = field(default_factory=Fingerprint)
+    attachments: list[str] = field(default_factory=list)
+    """The blobs that are objects of their own in the store."""
 
 
 class Writer:
-    """A checkpoint that is being written."""
+    """A checkpoint that is being written. `store` takes a file away, and returns its name as an attachment."""
 
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
+    def __init__(self, zipped: zipfile.ZipFile, store: Callable[[Path], str]) -> None:
+        self._archive, self._store = zipped, store
+        self.attachments: list[str] = []
+
+    def attach(self, known: str | None, download: Callable[[Path], None]) -> str:
+        """Keeps a file beside the checkpoint, unless an earlier one has done so under the name `known`."""
+        if known is None:
+            try:
+                download(file := archive.temporary_file())
+                known = self._store(file)
+            except BaseException:
+                file.unlink(missing_ok=True)
+                raise
+        self.attachments.append(known)
+        return known
 
     def put(self, data: memoryview) -> str:
         with self._blob() as (name, blob):
@@ -136,9 +188,13 @@ class Writer:
             shutil.copyfileobj(source, blob, _CHUNK_BYTES)
         return name
 
-    def finish(self, variables: dict[str, Stored], workers: list[WorkerPart], part: FitPart | LoopPart) -> None:
+    def finish(
+        self, variables: dict[str, Stored], workers: list[WorkerPart], part: FitPart | LoopPart, facts: Fingerprint
+    ) -> None:
         record = Record(
-            version=2,
+            version=3,
+            fingerprint=facts,
+            attachments=self.attachments,
             token=secrets.token_hex(8),
             variables=variables,
             workers=workers,
@@ -155,10 +211,12 @@ class Writer:
 
 
 class Checkpoint:
-    """A checkpoint that is open for reading. Opening raises one of UNREADABLE."""
+    """A checkpoint that is open for reading. `fetch` gets it, and its attachments, from the store."""
 
-    def __init__(self, file: Path) -> None:
-        self._archive = zipfile.ZipFile(file)
+    def __init__(self, name: str, fetch: Callable[[str, Path], None]) -> None:
+        self.name, self._fetch = name, fetch
+        with self._fetched(name) as file:
+            self._archive = zipfile.ZipFile(file)
         if damaged := self._archive.testzip():
             raise zipfile.BadZipFile(f"{damaged} is damaged")
         self.record = jsonable.load(Record, json.loads(self.get(_RECORD)))
@@ -167,7 +225,17 @@ class Checkpoint:
         return self._archive.read(name)
 
     def open(self, name: str) -> IO[bytes]:
-        return self._archive.open(name)
+        if name not in self.record.attachments:
+            return self._archive.open(name)
+        with self._fetched(name) as file:
+            return file.open("rb")
 
-
-UNREADABLE = (FileNotFoundError, zipfile.BadZipFile, KeyError, ValueError)
+    @contextlib.contextmanager
+    def _fetched(self, name: str) -> Iterator[Path]:
+        """The file has no name afterwards, so the disk is free again once it is closed."""
+        file = archive.temporary_file()
+        try:
+            self._fetch(name, file)
+            yield file
+        finally:
+            file.unlink(missing_ok=True)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import base64
+import io
 import logging
 import threading
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from typing import IO, NoReturn, Protocol
 
 from tfx_flock.recovery import archive
-from tfx_flock.recovery.checkpoint import UNREADABLE, Checkpoint, FitPart, LoopPart, Stored, WorkerPart, Writer
+from tfx_flock.recovery.checkpoint import Checkpoint, FitPart, LoopPart, Stored, WorkerPart, Writer
 from tfx_flock.recovery.collective import Collective
+from tfx_flock.recovery.fingerprint import Fingerprint
 from tfx_flock.recovery.notice import NOTICE
-from tfx_flock.recovery.policy import SavePoint, SavePolicy
+from tfx_flock.recovery.policy import After, SavePoint, SavePolicy
 from tfx_flock.recovery.store import CheckpointStore
+from tfx_flock.recovery.versions import Versions
 
 MAX_CALLS = 100
 """Each keeps a checkpoint, so a loop of thousands of fits would fill the bucket."""
@@ -28,10 +31,12 @@ class Call(Protocol):
     title: str
     """What messages call it."""
     workers: Collective
+    name: str
+    """Where in the code it is made. Whether a checkpoint of that name is its own is for the fingerprint to say."""
+    older_names: list[str]
+    """What a checkpoint of version 2 would be called."""
 
-    @property
-    def name(self) -> str:
-        """The same for this call after a restart, and for no other call."""
+    def fingerprint(self) -> Fingerprint: ...
 
 
 class Variable(Protocol):
@@ -50,7 +55,17 @@ class Variable(Protocol):
 
     def read(self, copy: int = 0) -> memoryview: ...
 
-    def write(self, data: bytes, copy: int | None = None) -> None: ...
+    def write(self, data: IO[bytes], copy: int | None = None) -> None: ...
+
+
+@dataclass(frozen=True)
+class Code:
+    """The user's module, and the neighbours that it imports."""
+
+    digest: str
+    """Of those that were imported when the module had been loaded."""
+    imported: Callable[[], Mapping[str, str]] = dict
+    """The digest of each that has been imported by now, by its name."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,7 @@ class Checkpointer:
     """Writes checkpoints to a store and reads them back, in step with the other workers.
 
     Args:
-        code: a digest of the user's code, which is part of each call's name.
+        code: the user's code, which a checkpoint belongs to.
         is_writer: true in one process of a job, which also does the talking.
     """
 
@@ -74,21 +89,26 @@ class Checkpointer:
         self,
         store: CheckpointStore,
         make_policy: Callable[[], SavePolicy],
-        code: str,
+        code: Code,
         say: Callable[[str], None],
         is_writer: bool,
     ) -> None:
-        self.store, self.code, self._say, self._is_writer = store, code, say, is_writer
+        self.store, self.code, self._say, self.is_writer = store, code, say, is_writer
         # One for each thread, or one fit's saves would keep another's from ever being due.
         self._policies = defaultdict(make_policy, {threading.get_ident(): make_policy()})
-        self._unclaimed, self._kept = set(store.names()), set[str]()
-        self._restored, self._said = set[str](), set[str]()
+        self._listed, self._said = set(store.names()), set[str]()
+        self._unclaimed = {name.partition(".")[0] for name in self._listed}
+        """The calls whose checkpoints this run has not got back to."""
+        self._restored: set[str] = set()
+        self._versions: dict[str, Versions] = {}
+        self._kept: set[str] = set()
         self._calls: Counter[str] = Counter()
         self._lock = threading.Lock()
         self.is_resuming = bool(self._unclaimed)
+        self.has_version_2 = any("." not in name for name in self._listed)
 
     def say(self, text: str) -> None:
-        if self._is_writer and text not in self._said:
+        if self.is_writer and text not in self._said:
             self._said.add(text)
             self._say(text)
 
@@ -98,38 +118,49 @@ class Checkpointer:
             self._calls[kind] += 1
             return self._calls[kind]
 
+    def versions(self, call: Call) -> Versions:
+        if call.name not in self._versions:
+            self._versions[call.name] = Versions(self.store, call.name, self._listed)
+        return self._versions[call.name]
+
     def open(self, call: Call) -> Checkpoint | None:
-        """The checkpoint of the chief's call, on every worker or on none."""
-        name = call.workers.broadcast(
-            str, lambda: call.name if self._unclaimed and call.name in self._unclaimed else ""
-        )
-        if not name:
-            if self._unclaimed:
-                self.say(
-                    f"{call.title} runs from its start: no checkpoint is of this call, "
-                    "with this code, data and vocabulary."
-                )
-            return None
-        self._unclaimed.discard(name)
-        checkpoint, problem, file = None, "the workers did not read the same one", archive.temporary_file()
-        try:
-            self.store.fetch(name, file)
-            checkpoint = Checkpoint(file)
-        except UNREADABLE as error:
-            problem = repr(error)
-        file.unlink()
-        tokens = call.workers.all_gather(str, checkpoint.record.token if checkpoint else "")
-        if not checkpoint or len(set(tokens)) > 1 or len(tokens) != len(checkpoint.record.workers):
-            self.say(f"WARNING: {call.title} runs from its start, as its checkpoint cannot be used: {problem}.")
-            return None
-        self.is_resuming = True
-        self._restored.add(name)
-        self._kept.add(name)
-        return checkpoint
+        """The newest checkpoint at the chief's call that can be read, on every worker or on none."""
+        names = call.workers.broadcast(list[str], lambda: self._candidates(call))
+        if self._unclaimed and not names:
+            self.say(f"{call.title} runs from its start: no checkpoint is of this call and this code.")
+        for name in names:
+            checkpoint, problem = None, "the workers did not read the same one"
+            try:
+                checkpoint = Checkpoint(name, self.store.fetch)
+            except Exception as error:  # A damaged ZIP raises errors of many kinds.
+                problem = repr(error)
+            tokens = call.workers.all_gather(str, checkpoint.record.token if checkpoint else "")
+            if checkpoint and len(set(tokens)) == 1 and len(tokens) == len(checkpoint.record.workers):
+                return checkpoint
+            instead = "runs from its start" if name == names[-1] else "goes back to an older checkpoint"
+            self.say(f"WARNING: {call.title} {instead}, as one of its checkpoints cannot be used: {problem}.")
+        return None
+
+    def claim(self, call: Call, checkpoint: Checkpoint) -> bool:
+        """Whether the checkpoint is this call's. Every worker must call it at the same point."""
+
+        def compare() -> str:
+            return call.fingerprint().difference(checkpoint.record.fingerprint) or ""
+
+        if difference := call.workers.broadcast(str, compare):
+            self.say(f"WARNING: {call.title} runs from its start, as it differs from the saved one in {difference}.")
+            return False
+        self._unclaimed.discard(checkpoint.name.partition(".")[0])
+        self._restored.add(call.name)
+        self._kept.add(call.name)
+        self.versions(call).go_on_from(checkpoint.name, checkpoint.record.attachments)
+        return True
 
     def vote(self, call: Call, point: SavePoint, steps_until_next: int = 1) -> Vote:
         """The chief's policy decides, unless any worker has had notice."""
         is_due = self._policy.should_save(point, self.store.uploads.is_busy)
+        # However short it is, a fit that ends otherwise each time would keep all later ones from resuming.
+        is_due |= self.is_resuming and point.after is After.LAST_EPOCH
         wishes = call.workers.all_gather(Vote, Vote(is_due, NOTICE.is_given, steps_until_next))
         must_exit = any(wish.exit for wish in wishes)
         return Vote(wishes[0].save or must_exit, must_exit, wishes[0].steps_until_next)
@@ -149,27 +180,34 @@ class Checkpointer:
         own: WorkerPart,
         describe: Callable[[Writer], FitPart | LoopPart],
         is_last: bool = False,
+        is_gaining: bool = True,
     ) -> None:
-        """Every worker must call it at the same point. A failure to write fails no training."""
+        """Every worker must call it at the same point. A failure to write fails no training.
+
+        Args:
+            is_gaining: false while this run has trained for less time than it took to get back to its checkpoint.
+        """
+        facts = call.fingerprint() if self.is_writer else Fingerprint()  # Its cost is no sign of the next save's.
         with self._lock, self._policy.saving():
             for path, each in variables.items():
                 if each.is_per_replica:
                     copies = [base64.b64encode(each.read(copy)).decode() for copy in range(len(each.copies))]
                     own.variables[path] = Stored(each.signature, copies)
             workers = call.workers.all_gather(WorkerPart, own)
-            if not self._is_writer or not self._has_room(call):
+            if not self.is_writer or not self._has_room(call):
                 return
-            file = archive.temporary_file()
+            file, versions = archive.temporary_file(), self.versions(call)
             try:
                 with zipfile.ZipFile(file, "w") as zipped:
-                    writer = Writer(zipped)
+                    writer = Writer(zipped, versions.attach)
                     shared = {
                         path: Stored(each.signature, [writer.put(each.read())])
                         for path, each in variables.items()
                         if not each.is_per_replica
                     }
-                    writer.finish(shared, workers, describe(writer))
-                self.store.put(call.name, file, call.name in self._restored or not self._unclaimed, is_last)
+                    writer.finish(shared, workers, describe(writer), facts)
+                is_new_work = call.name in self._restored or not self._unclaimed
+                versions.add(file, writer.attachments, is_new_work and is_gaining, is_last)
                 self._kept.add(call.name)
             except Exception as error:
                 file.unlink(missing_ok=True)
@@ -185,15 +223,15 @@ class Checkpointer:
                 missing.append(path)
             elif variables[path].is_per_replica:
                 for copy, text in enumerate(stored.blobs):
-                    variables[path].write(base64.b64decode(text), copy)
+                    variables[path].write(io.BytesIO(base64.b64decode(text)), copy)
             else:
-                variables[path].write(checkpoint.get(stored.blobs[0]))
+                variables[path].write(checkpoint.open(stored.blobs[0]))
         return missing
 
     def forget(self, call: Call) -> None:
-        if self._is_writer and self._kept and call.name in self._kept:
+        if self.is_writer and call.name in self._kept:
             self._kept.discard(call.name)
-            self.store.discard(call.name)
+            self.versions(call).discard_all()
 
     def exit(self, call: Call) -> NoReturn:
         """After a notice. A library may end a worker whose peer has gone, so all wait for the chief's upload."""
@@ -201,13 +239,18 @@ class Checkpointer:
         call.workers.all_gather(str, "")
         NOTICE.exit()
 
-    def start_again(self, call: Call, reason: str) -> NoReturn:
-        """For a checkpoint that turns out not to fit once it is too late to do without it."""
-        self._say(f"WARNING: {call.title} runs again from its start, as {reason}.")
-        if self._is_writer:
-            self.store.discard(call.name)
-            self.store.finish()
+    def start_again(self, call: Call, checkpoint: Checkpoint, reason: str) -> NoReturn:
+        """For a checkpoint that turns out not to fit once it is too late to do without it.
+
+        The restart is not counted against the job. Each deletes a checkpoint, so they come to an end.
+        """
+        self._say(f"WARNING: {call.title} runs again from an older checkpoint or from its start, as {reason}.")
+        self.store.discard(checkpoint.name, is_progress=True)
+        self.store.finish()
         NOTICE.exit()
+
+    def _candidates(self, call: Call) -> list[str]:
+        return [*self.versions(call).newest_first(), *(name for name in call.older_names if name in self._listed)]
 
     @property
     def _policy(self) -> SavePolicy:

@@ -10,6 +10,8 @@ class FitState(enum.Enum):
 
     NEW = enum.auto()
     """It has been called, and its checkpoint has not been looked for yet."""
+    STARTING = enum.auto()
+    """It has a checkpoint, and takes its first step as any fit does. That step shows whose the checkpoint is."""
     REPLAYING = enum.auto()
     """It is on its way to its checkpoint. Its callbacks are silent, and its steps only move the data on."""
     TRAINING = enum.auto()
@@ -24,7 +26,8 @@ class FitState(enum.Enum):
 
 
 _SUCCESSORS = {
-    FitState.NEW: {FitState.REPLAYING, FitState.TRAINING, FitState.UNSAVED},
+    FitState.NEW: {FitState.STARTING, FitState.TRAINING, FitState.UNSAVED},
+    FitState.STARTING: {FitState.REPLAYING, FitState.TRAINING, FitState.UNSAVED, FitState.ENDED},
     FitState.REPLAYING: {FitState.TRAINING},
     FitState.TRAINING: {FitState.UNSAVED, FitState.ENDED},
     FitState.UNSAVED: {FitState.ENDED},

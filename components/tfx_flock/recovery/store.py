@@ -10,25 +10,28 @@ from tfx_flock.recovery.uploads import Uploads
 
 
 class CheckpointStore(Protocol):
-    """Keeps one checkpoint for each call of `fit` or `restore_checkpoint`, under that call's name."""
+    """Keeps files by name, for the calls of `fit` and `restore_checkpoint` in one `run_fn` or one trial."""
 
     uploads: Uploads
     has_other_writers: bool
     """Whether other processes, such as other trials, may be writing to the same files of the user's."""
+    keeps_previous: bool
+    """Whether a checkpoint stays beside the next one, in case that one cannot be used."""
 
     def names(self) -> Collection[str]: ...
 
     def fetch(self, name: str, target: Path) -> None: ...
 
-    def put(self, name: str, file: Path, is_progress: bool, is_last: bool) -> None:
+    def put(self, name: str, file: Path, replaces: Collection[str], is_progress: bool, is_urgent: bool) -> None:
         """Takes `file` away.
 
         Args:
-            is_progress: false if this may be work that an earlier run had saved too.
-            is_last: whether the fit has ended with it.
+            replaces: the names to delete once it has arrived.
+            is_progress: whether the run has gained more than it had to repeat.
+            is_urgent: false if it may wait on this machine until a later file goes.
         """
 
-    def discard(self, name: str) -> None: ...
+    def discard(self, name: str, is_progress: bool = False) -> None: ...
 
     def finish(self) -> None:
         """Returns once all that was put has been stored."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+import os
+import stat
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -15,9 +18,13 @@ _MAX_WAITING = 2
 
 
 class Uploads:
-    """A file is there when `send` returns if the state is on this machine's disk, or if the user saves at any cost."""
+    """A file is there when `send` returns if the state is on this machine's disk, or if the user saves at any cost.
 
-    def __init__(self, is_nearby: bool, interval: float) -> None:
+    A checkpoint holds rows of the user's data, so on a disk it gets the permissions of the folder `output`.
+    """
+
+    def __init__(self, is_nearby: bool, interval: float, output: str) -> None:
+        self._output = output
         self._is_nearby, self._waits = is_nearby, is_nearby or not interval
         self._thread = ThreadPoolExecutor(1, "upload")
         self._lock = threading.Lock()
@@ -39,6 +46,8 @@ class Uploads:
         def upload() -> None:
             try:
                 first()
+                with contextlib.suppress(OSError):  # A bucket has none, mounted or not.
+                    _copy_permissions(self._output, file, target)
                 target.take(file, durable=not self._is_nearby)
             finally:
                 file.unlink(missing_ok=True)
@@ -63,3 +72,11 @@ class Uploads:
         with activity.resting():
             for future in self._futures:
                 future.result()
+
+
+def _copy_permissions(output: str, file: Path, target: Location) -> None:
+    if target.is_local:
+        mode = stat.S_IMODE(os.stat(output).st_mode) | stat.S_IRWXU
+        os.makedirs(target.parent.uri, mode, exist_ok=True)
+        os.chmod(target.parent.uri, mode)
+        file.chmod(mode & 0o666)

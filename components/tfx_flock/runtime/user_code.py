@@ -14,6 +14,7 @@ from types import ModuleType
 
 from tfx_flock.errors import ConfigError
 from tfx_flock.recovery import archive
+from tfx_flock.recovery.checkpointer import Code
 from tfx_flock.runtime.program import Context, PlanT
 from tfx_flock.storage.location import Location
 
@@ -48,8 +49,7 @@ class Function:
     """The user's `tuner_fn` or `run_fn`."""
 
     call: Callable[[object], object]
-    code: str
-    """A digest of its module and of the neighbours that it has imported."""
+    code: Code
 
 
 def function(context: Context[PlanT], name: str) -> Function:
@@ -59,20 +59,27 @@ def function(context: Context[PlanT], name: str) -> Function:
     file = str(context.invocation.properties.get("module_file") or getattr(module, "__file__", None) or "")
     if not callable(found):
         raise ConfigError(f"{file or module.__name__} has no function {name}(fn_args). Define it there.")
-    return Function(found, _digest(module.__name__.partition(".")[0], Location.of(file)))
-
-
-def _digest(package: str, source: Location) -> str:
-    folder, contents = f"{source.parent}/", set()
+    package, source = module.__name__.partition(".")[0], Location.of(file)
+    contents = set(_neighbours(package, source).values())
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):
         contents.add(source.read())
+
+    def imported() -> dict[str, str]:
+        return {name: hashlib.sha256(text).hexdigest() for name, text in _neighbours(package, source).items()}
+
+    return Function(found, Code(hashlib.sha256(b"\0".join(sorted(contents))).hexdigest(), imported))
+
+
+def _neighbours(package: str, source: Location) -> dict[str, bytes]:
+    """The imported modules of the user's package or folder."""
+    folder, contents = f"{source.parent}/", {}
     for name, each in list(sys.modules.items()):
         file = str(vars(each).get("__file__")) if type(each) is ModuleType else ""
         is_neighbour = file.startswith(folder) and "site-packages" not in file and not name.startswith("tfx_flock")
         if file.endswith(".py") and name != "__main__" and (is_neighbour or name.partition(".")[0] == package):
             with contextlib.suppress(OSError):
-                contents.add(Path(file).read_bytes())
-    return hashlib.sha256(b"\0".join(sorted(contents))).hexdigest()
+                contents[name] = Path(file).read_bytes()
+    return contents
 
 
 @contextlib.contextmanager

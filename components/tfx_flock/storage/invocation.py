@@ -87,6 +87,9 @@ class TrainingPlan(_Plan):
     lineage: str = "first"
     """Shared with the earlier tries of this step whose checkpoints it may use. It also seeds what has no seed."""
     inputs_digest: str = ""
+    """Of the settings, and of where the inputs are."""
+    content_digest: str | None = None
+    """Of what the inputs hold. An earlier release stored none."""
 
     @property
     def settings(self) -> Replicas:

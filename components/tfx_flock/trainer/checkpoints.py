@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from tfx_flock.frameworks.keras.custom_loops import CustomLoops
 from tfx_flock.frameworks.keras.watched_fit import WatchedFit
 from tfx_flock.frameworks.listener import FitListener
 from tfx_flock.processes import activity
-from tfx_flock.recovery.checkpointer import Checkpointer
+from tfx_flock.recovery.checkpointer import Checkpointer, Code
 from tfx_flock.recovery.policy import SavePolicy
 from tfx_flock.recovery.states import FitState
 from tfx_flock.recovery.uploads import Uploads
@@ -28,7 +28,7 @@ _FREE_SECONDS = 1.0
 class _JobCheckpoints:
     """The `CheckpointStore` of a training job. `first` is called before each upload."""
 
-    has_other_writers = False
+    has_other_writers, keeps_previous = False, True
 
     def __init__(
         self, context: Context[TrainingPlan], generation: int, uploads: Uploads, first: Callable[[], None]
@@ -43,16 +43,20 @@ class _JobCheckpoints:
     def fetch(self, name: str, target: Path) -> None:
         (self._place / f"{name}.zip").download(target)
 
-    def put(self, name: str, file: Path, is_progress: bool, is_last: bool) -> None:
-        def note_progress() -> None:
-            if is_progress and not self._has_progressed:
-                rendezvous.note_progress(self._context.run.gang(), self._generation)
-                self._has_progressed = True
+    def put(self, name: str, file: Path, replaces: Collection[str], is_progress: bool, is_urgent: bool) -> None:
+        def on_arrival() -> None:
+            self._note(is_progress)
+            for each in replaces:
+                (self._place / f"{each}.zip").delete()
 
-        self.uploads.send(file, self._place / f"{name}.zip", note_progress, self._first)
+        self.uploads.send(file, self._place / f"{name}.zip", on_arrival, self._first)
 
-    def discard(self, name: str) -> None:
-        self.uploads.later((self._place / f"{name}.zip").delete)
+    def discard(self, name: str, is_progress: bool = False) -> None:
+        def delete() -> None:
+            (self._place / f"{name}.zip").delete()
+            self._note(is_progress)
+
+        self.uploads.later(delete)
 
     def finish(self) -> None:
         self.uploads.finish()
@@ -60,6 +64,11 @@ class _JobCheckpoints:
     def outlasts_restart(self, uri: str) -> bool:
         # TFX deletes the outputs of a step that fails.
         return self._context.outlasts_restart(uri) and not uri.startswith(self._context.outputs()["model_run"][0].uri)
+
+    def _note(self, is_progress: bool) -> None:
+        if is_progress and not self._has_progressed:
+            rendezvous.note_progress(self._context.run.gang(), self._generation)
+            self._has_progressed = True
 
 
 @dataclass
@@ -91,12 +100,14 @@ class Checkpoints:
     def __init__(self, context: Context[TrainingPlan], generation: int, on_epoch: Callable[[Epoch], None]) -> None:
         self._context, self._generation, self._on_epoch = context, generation, on_epoch
         self._replicas = context.plan.settings
-        self.uploads = Uploads(context.is_beside_state, self._replicas.checkpoint_interval)
+        self.uploads = Uploads(
+            context.is_beside_state, self._replicas.checkpoint_interval, context.outputs()["model"][0].uri
+        )
         self._snapshots = Snapshots(context, generation, self.uploads)
         self._checkpointer: Checkpointer | None = None
         self._loops: CustomLoops | None = None
 
-    def keep_for(self, code: str, first: Callable[[], None]) -> None:
+    def keep_for(self, code: Code, first: Callable[[], None]) -> None:
         """`first` stores the user's own files, which a checkpoint must not be ahead of."""
         context, replicas = self._context, self._replicas
         policy = functools.partial(SavePolicy, replicas.checkpoint_interval, replicas.checkpoint_every, _FREE_SECONDS)

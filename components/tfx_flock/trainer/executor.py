@@ -45,7 +45,8 @@ class TrainerExecutor(component.Executor):
             frozen_after=60,
             found_in_model=_found_in(model, state, step.execution),
             inputs_digest=(digest := _digest_of_inputs(step, decided.replicas)),
-            lineage=_lineage(state, digest),
+            content_digest=(content := examples.digest_of_files(step)),
+            lineage=_lineage(step, state, digest, content),
         )
         try:
             run, name = launch.Launcher(
@@ -88,18 +89,15 @@ def _digest_of_inputs(step: Step, replicas: Replicas) -> str:
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
 
 
-def _lineage(state: State, inputs_digest: str) -> str:
+def _lineage(step: Step, state: State, inputs_digest: str, content_digest: str) -> str:
     """A retry takes over from the try before it."""
     for run in state.runs()[-1:]:
         earlier, closed = run.invocation.read(), run.closed.read()
-        is_retry = not closed or closed.outcome != "succeeded"
-        if (
-            is_retry
-            and earlier
-            and isinstance(earlier.plan, TrainingPlan)
-            and earlier.plan.inputs_digest == inputs_digest
-        ):
+        if (closed and closed.outcome == "succeeded") or not (earlier and isinstance(earlier.plan, TrainingPlan)):
+            break
+        if earlier.plan.inputs_digest == inputs_digest and earlier.plan.content_digest in (content_digest, None):
             return earlier.plan.lineage
+        step.say("Training runs from its start, as the inputs or the settings have changed since the last try.")
     return secrets.token_hex(8)
 
 

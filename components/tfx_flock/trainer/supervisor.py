@@ -152,7 +152,10 @@ class _Member:
         replicas = self._replicas
         if not missing:
             cause, log = self._cause()
-            return JobError(f"{cause}, and Replicas(max_restarts={replicas.max_restarts}) is used up.\n{log}".rstrip())
+            problem = f"{cause}, and Replicas(max_restarts={replicas.max_restarts}) is used up."
+            if replicas.max_restarts:
+                problem += " The job gains less than it loses: no restart saved more training than it had to repeat."
+            return JobError(f"{problem}\n{log}".rstrip())
         return JobError(
             f"{', '.join(missing)} did not {'come back' if self._rendezvous.generation else 'arrive'} within "
             f"{replicas.startup_timeout:g} s. Check the backend's quota and the job's events, "

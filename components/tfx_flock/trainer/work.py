@@ -42,6 +42,7 @@ def train(context: Context[TrainingPlan], generation: int) -> Ending:
     joins = is_collective and patches.install(table.LATE_STRATEGY, NOTICE.listen_again, ran_together.set)
     patches.install(table.SIGTERM)
     patches.install(table.CHECKPOINTS)
+    patches.install(table.SAME_DRAWS)
     # A restart then draws the same weights, and splits the data the same way.
     random_state.seed_unseeded(f"{context.plan.lineage} {context.name}")
     _call_run_fn(context, generation)

@@ -60,7 +60,7 @@ class RunningTrial:
     def directory(self) -> Path:
         try:
             return self._worker.files.directory(self.id, lambda: self._checkpoint)
-        except (FileNotFoundError, zipfile.BadZipFile) as error:
+        except (OSError, zipfile.BadZipFile) as error:
             self._say(f"WARNING: it starts again, as its checkpoint cannot be read: {error!r}")
             return self._worker.files.directory(self.id)
 

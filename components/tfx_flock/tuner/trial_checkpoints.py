@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from tfx_flock import jsonable
@@ -24,7 +24,7 @@ _GENERATORS = "generators.json"
 class TrialCheckpoints:
     """The `CheckpointStore` of one attempt. `directory` is called only when there is something to keep or to find."""
 
-    has_other_writers = True
+    has_other_writers, keeps_previous = True, False
 
     def __init__(self, directory: Callable[[], Path], lease: messages.Lease, worker: WorkerState) -> None:
         self._directory, self._lease, self._context, self._client = directory, lease, worker.context, worker.client
@@ -51,16 +51,19 @@ class TrialCheckpoints:
     def fetch(self, name: str, target: Path) -> None:
         shutil.copyfile(self.folder / f"{name}.zip", target)
 
-    def put(self, name: str, file: Path, is_progress: bool, is_last: bool) -> None:
+    def put(self, name: str, file: Path, replaces: Collection[str], is_progress: bool, is_urgent: bool) -> None:
         Location.of(self.folder / _GENERATORS).write_json(jsonable.plain(self._first_generators))
         Location.of(self.folder / f"{name}.zip").take(file)
+        for each in replaces:
+            (self.folder / f"{each}.zip").unlink(missing_ok=True)
         self._is_behind = True
-        if not is_last:  # The trial may be about to end, so this one waits for a later checkpoint.
+        if is_urgent:
             self._upload()
 
-    def discard(self, name: str) -> None:
+    def discard(self, name: str, is_progress: bool = False) -> None:
         (self.folder / f"{name}.zip").unlink(missing_ok=True)
-        self._upload()
+        if self._client.is_leader:
+            self._upload()
 
     def finish(self) -> None:
         if self._is_behind:

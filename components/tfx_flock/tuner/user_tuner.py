@@ -17,6 +17,7 @@ from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.processes.children import environment
+from tfx_flock.recovery.checkpointer import Code
 from tfx_flock.runtime import user_code
 from tfx_flock.runtime.program import Context
 from tfx_flock.schedulers import samplers
@@ -29,6 +30,8 @@ _BUILT_IN = (
     keras_tuner.BayesianOptimization,
     keras_tuner.Hyperband,
 )
+
+_NO_CODE = Code("")
 
 
 class SearchesElsewhere(BaseException):
@@ -43,7 +46,7 @@ class UserTuner:
     fit_kwargs: Mapping[str, object]
     is_serial: bool = False
     """Whether one worker runs the whole search as the stock Tuner would, as when `tuner_fn` has called `search()`."""
-    code: str = ""
+    code: Code = _NO_CODE
 
     def overrides(self, *methods: str) -> bool:
         found = ((getattr(self.tuner, name), getattr(BaseTuner, name)) for name in methods)
@@ -135,7 +138,7 @@ def build(context: Context[SearchPlan], may_search: bool = False) -> UserTuner:
     return checked(result, bool(searches), tuner_fn.code)
 
 
-def checked(result: object, is_serial: bool = False, code: str = "") -> UserTuner:
+def checked(result: object, is_serial: bool = False, code: Code = _NO_CODE) -> UserTuner:
     tuner, fit_kwargs = getattr(result, "tuner", None), getattr(result, "fit_kwargs", None)
     if not isinstance(tuner, BaseTuner) or not isinstance(fit_kwargs, Mapping):
         raise ConfigError(

@@ -33,6 +33,7 @@ def work(context: Context[SearchPlan], address: str, name: str, news: messages.H
     strategy = strategies.for_trial(context.patches) if context.has_peers else None
     context.patches.install(table.SIGTERM)
     context.patches.install(table.CHECKPOINTS)
+    context.patches.install(table.SAME_DRAWS)
     try:
         user = user_tuner.build(context, may_search=context.name == names.worker_name(0) and not strategy)
     except user_tuner.SearchesElsewhere:

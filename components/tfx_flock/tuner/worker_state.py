@@ -36,4 +36,5 @@ class WorkerState:
         self.keeps_files = self.user.needs_files
         self.space = KnownSpace(len(tuner.oracle.hyperparameters.space))
         self.files = TrialFiles(tuner.get_trial_dir, context.run.state.trial_files, context.scratch)
-        self.uploads = Uploads(context.is_beside_state, self.search.checkpoint_interval)
+        output = context.outputs()["best_hyperparameters"][0].uri
+        self.uploads = Uploads(context.is_beside_state, self.search.checkpoint_interval, output)

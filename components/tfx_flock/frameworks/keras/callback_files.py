@@ -11,13 +11,16 @@ from collections.abc import Callable
 
 import keras
 
-from tfx_flock.frameworks.keras import callbacks
+from tfx_flock.frameworks.keras import callbacks, variables
 from tfx_flock.recovery import archive
 from tfx_flock.recovery.checkpoint import Checkpoint, File, Writer
 from tfx_flock.storage.location import Location
 
 _MAX_FILES = 10_000
+_LEAST_ATTACHED_BYTES = 2**18
 _FIELD = r"\{[^{}]*\}"
+_UNFINISHED = re.compile(r"\.(lockfile|tempstate\d+)$")
+"""What tf.data has while it writes a cache."""
 _COMPANIONS = r"(\.index|\.data-\d+-of-\d+)?"
 
 
@@ -46,18 +49,29 @@ class CallbackFiles:
                 self._folder = self._folder.parent
             self._patterns[-1] += _COMPANIONS
         self._before, self._restored = self._stamps(), set[str]()
+        self._attached: dict[tuple[str, int], str] = {}
+        """By a file's name and stamp, the name under which the store has it."""
+
+    @property
+    def is_known(self) -> bool:
+        """Whether this is a callback of Keras's own, whose files follow a known pattern."""
+        return bool(self._patterns) and not variables.is_users(type(self._callback))
 
     def save(self, writer: Writer, outlasts_restart: Callable[[str], bool]) -> list[File]:
-        files = []
+        files, attached = [], {}
         for name, stamp in self._stamps().items():
             file = self._folder / name
             if name not in self._restored and not self._has_written(name, stamp):
                 continue
             if self._is_numbered and outlasts_restart(file.uri):
                 files.append(File(name, file.uri))
+            elif (size := _size(file) or 0) >= _LEAST_ATTACHED_BYTES and (stamp or self._is_numbered):
+                attached[name, stamp] = writer.attach(self._attached.get((name, stamp)), file.download)
+                files.append(File(name, file.uri, attached[name, stamp], size))
             else:
                 with file.open() as stream:
                     files.append(File(name, file.uri, writer.put_stream(stream)))
+        self._attached = attached
         return files
 
     def restore(self, files: list[File], checkpoint: Checkpoint, has_other_writers: bool) -> list[str]:
@@ -79,6 +93,8 @@ class CallbackFiles:
             try:
                 if self._callback is None and _size(target) is not None:
                     pass  # Others may write there too.
+                elif self._is_numbered and file.size and _size(target) == file.size:
+                    pass  # It was written once, and is still there.
                 elif file.blob:
                     with checkpoint.open(file.blob) as source, copy.open("wb") as stream:
                         shutil.copyfileobj(source, stream)
@@ -86,6 +102,8 @@ class CallbackFiles:
                 elif _size(target) is None:
                     Location(file.uri).download(copy)
                     target.take(copy)
+                if file.blob and file.size and self._callback is not None:
+                    self._attached[file.name, _stamp(target)] = file.blob
             except FileNotFoundError:
                 gone.append(file.name)
             copy.unlink(missing_ok=True)
@@ -94,7 +112,7 @@ class CallbackFiles:
         return gone
 
     def _has_written(self, name: str, stamp: int) -> bool:
-        if archive.TEMPORARY in name:
+        if archive.TEMPORARY in name or _UNFINISHED.search(name):
             return False
         if isinstance(self._callback, callbacks.TENSORBOARDS):
             return name not in self._before and f".{socket.gethostname()}.{os.getpid()}." in name

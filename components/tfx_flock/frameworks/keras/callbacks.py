@@ -20,13 +20,13 @@ def _both(name: str) -> tuple[type[Callback], type[Callback]]:
 
 
 ANY, BACKUPS, CSV_LOGGERS = _both("Callback"), _both("BackupAndRestore"), _both("CSVLogger")
-LAMBDAS, MODEL_CHECKPOINTS = _both("LambdaCallback"), _both("ModelCheckpoint")
+MODEL_CHECKPOINTS = _both("ModelCheckpoint")
 PROGRESS_BARS, TENSORBOARDS = _both("ProgbarLogger"), _both("TensorBoard")
 
 
 def _of_this_process(callback: Callback) -> set[str]:
     """The attributes that a new process makes for itself."""
-    found, names = {"model", Keras3.model.name, "params", "validation_data"}, names_for(callback)
+    found, names = {"model", Keras3.model.name, "params", "monitor_op"}, names_for(callback)
     if isinstance(callback, CSV_LOGGERS):
         found |= {"csv_file", "writer", "append_header"}
     if isinstance(callback, TENSORBOARDS):
@@ -52,21 +52,6 @@ def flush(callback_list: keras.callbacks.CallbackList) -> None:
 def attributes(callback: Callback) -> dict[str, object]:
     left_out = _of_this_process(callback)
     return {name: value for name, value in vars(callback).items() if name not in left_out}
-
-
-def is_from_a_library(callback: Callback) -> bool:
-    return is_library_class(type(callback))
-
-
-def is_library_class(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("keras", "tf_keras", "keras_tuner", "tensorboard")
-
-
-def added_to(model: keras.Model) -> dict[str, object]:
-    """What a callback may have left on its model, other than numbers, which are saved with the model."""
-    public = ((name, value) for name, value in getattr(model, "__dict__", {}).items() if name[0] != "_")
-    theirs = ("_names", "inputs", "outputs")
-    return {name: each for name, each in public if not (name.endswith(theirs) or isinstance(each, int | float | None))}
 
 
 def choose_direction(callback: Callback) -> None:

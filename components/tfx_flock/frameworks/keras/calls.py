@@ -1,67 +1,38 @@
-"""Names a call of `fit` or `restore_checkpoint`, so that after a restart it gets its own checkpoint and no other.
-
-A restarted run may skip calls, so their order says little. Two calls are the same if they have the same code, place,
-model, adapted layers and arguments. In a loop, which may start further on, they must also start from the same weights.
-"""
+"""One call of `fit` or `restore_checkpoint`: the name of its checkpoints, and the facts that identify it."""
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import json
-import zlib
 from collections.abc import Mapping
-from typing import cast
 
-from tfx_flock.compat.patching import Patch, together
-from tfx_flock.compat.table import Patches
-from tfx_flock.frameworks.keras import adapted, variables
-from tfx_flock.frameworks.keras.fits import Fit, Model
-from tfx_flock.frameworks.tensorflow import datasets, tracing, workers
+from tfx_flock.frameworks.keras import facts, reachable, variables, version_2
+from tfx_flock.frameworks.keras.fits import Model
+from tfx_flock.frameworks.tensorflow import workers
 from tfx_flock.recovery import call_site
 from tfx_flock.recovery.checkpointer import Checkpointer
-
-_SAMPLED_BYTES = 4096
-_NO_PART_OF_A_CALL = ("self", "callbacks", "verbose")
-
-
-def install(patches: Patches) -> Patch:
-    """Around all user code, since what it does before a `fit` can decide whether a checkpoint fits."""
-    return together(tracing.install(patches), adapted.install(patches))
+from tfx_flock.recovery.fingerprint import Fingerprint, digest
 
 
 class Call:
-    """One call of `fit` or `restore_checkpoint`, with the name that its checkpoint has."""
+    """One call. A restarted run may skip calls, so its name has its place in the code and in the loops around it.
+
+    Two calls may still get one name, and then only their facts tell them apart.
+    """
 
     def __init__(self, kind: str, model: Model, arguments: Mapping[str, object], checkpointer: Checkpointer) -> None:
-        site, self._arguments = call_site.here(), arguments
+        site = call_site.here()
         self.title, self.workers = f"The {kind} at {site}", workers.of(model)
-        weights, optimizer = variables.weights(model), getattr(model, "optimizer", None)
-        self._outline: list[object] = [
-            checkpointer.code,
-            adapted.digests(),
-            site.lines,
-            [datasets.outline(value) for value in site.loop_values],
-            [type(part).__name__ for part in (*variables.layers(model), optimizer)],
-            [weight.signature for weight in weights],
-        ]
-        if site.is_in_loop:
-            samples = (weight.read()[:_SAMPLED_BYTES] for weight in weights if not weight.is_per_replica)
-            self._outline += [list(map(zlib.crc32, samples)), variables.steps_taken(optimizer)]
-        self._number = checkpointer.count(_digest(self._outline))
+        in_loops = reachable.Reach({"loop": reachable.scope_of(list(map(_as_told_apart, site.loop_values)))})
+        place = digest([checkpointer.code.digest, site.lines, facts.digests_of(in_loops)])
+        self.name = digest([place, checkpointer.count(place)])
+        self.older_names = version_2.names(site, model, arguments, checkpointer) if checkpointer.has_version_2 else []
+        self.facts = facts.Facts()
+        self.facts.add_modules(checkpointer.code.imported)
 
-    @classmethod
-    def of_fit(cls, fit: Fit, checkpointer: Checkpointer) -> Call:
-        arguments = {name: value for name, value in fit.arguments.items() if name not in _NO_PART_OF_A_CALL}
-        arguments["held out"] = datasets.held_out(arguments.get("x"), cast(float, arguments.get("validation_split")))
-        return cls("fit", fit.model, arguments, checkpointer)
-
-    @functools.cached_property
-    def name(self) -> str:
-        """Worked out only when needed, as it sums arrays."""
-        arguments = {name: datasets.outline(value) for name, value in self._arguments.items()}
-        return _digest([self._outline, arguments, self._number])
+    def fingerprint(self) -> Fingerprint:
+        return self.facts.fingerprint()
 
 
-def _digest(outline: object) -> str:
-    return hashlib.sha256(json.dumps(outline, sort_keys=True).encode()).hexdigest()[:24]
+def _as_told_apart(value: object) -> object:
+    """A library's object, such as a search's trial, may lead to much that is new in every process."""
+    is_open = variables.is_users(type(value)) or type(value).__module__ in ("builtins", "collections", "types", "numpy")
+    return value if is_open else type(value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import keras
 
 from tfx_flock.compat.table import CHECKPOINTS, Patches
-from tfx_flock.frameworks.keras import fits, random_state, variables
+from tfx_flock.frameworks.keras import fits, random_state, reachable, variables
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fits import guarding
 from tfx_flock.frameworks.tensorflow import tracing
@@ -50,9 +50,19 @@ class _Loop:
             found.add(member.roots)
         return found
 
+    def add_facts(self, found: variables.VariableIndex, prefix: str) -> None:
+        """What its newest member starts from."""
+        facts, parts = self.call.facts, variables.parts(self.members[-1].model)
+        own = {path: each for path, each in found.variables.items() if path.startswith(prefix)}
+        facts.add_variables("the starting value of", own)
+        facts.add_values(reachable.of_parts({prefix + name: each for name, each in parts.items()}))
+        for path, optimizer in found.optimizers.items():
+            if path.startswith(prefix):
+                facts.add_optimizer(f"the optimizer {path}", optimizer)
+
     def takes(self, call: Call) -> bool:
         if self.checkpoint and self.checkpoint.record.loop:
-            return call.name in self.checkpoint.record.loop.calls
+            return not {call.name, *call.older_names}.isdisjoint(self.checkpoint.record.loop.calls)
         return all(member.step is None for member in self.members) and not self.fits
 
 
@@ -74,8 +84,9 @@ class CustomLoops:
         if not self._is_off(model):
             with guarding(self._patches, CHECKPOINTS, model):
                 return self._restore(model)
-            if self._loops and self._loops[-1].checkpoint:  # A part of it may have been loaded.
-                self._checkpointer.start_again(self._loops[-1].call, "its checkpoint could not be restored")
+            for loop in self._loops[-1:]:
+                if loop.checkpoint:  # A part of it may have been loaded.
+                    self._checkpointer.start_again(loop.call, loop.checkpoint, "its checkpoint could not be restored")
         return 0
 
     def save(self, model: keras.Model, step: int) -> None:
@@ -98,13 +109,18 @@ class CustomLoops:
         loop.members.append(_Member(model, call, {prefix + name: each for name, each in _in_scope(model).items()}))
         found = loop.find()
         loop.paths |= {*found.variables, *found.optimizers}
+        loop.add_facts(found, prefix)
+        if loop.checkpoint and not checkpointer.claim(loop.call, loop.checkpoint):
+            if len(loop.members) > 1:
+                checkpointer.start_again(loop.call, loop.checkpoint, "one of its models is not the saved one")
+            loop.checkpoint = None
         if not (loop.checkpoint and (saved := loop.checkpoint.record.loop)):
             return 0
         for path, trained in saved.optimizers.items():
             if path in found.optimizers and all(each in found.variables for each in trained if each):
                 found.build(found.optimizers[path], trained)
         if missing := checkpointer.load(call, loop.checkpoint, loop.find().variables, prefix):
-            checkpointer.start_again(loop.call, f"this process has no variable at {missing[0]}")
+            checkpointer.start_again(loop.call, loop.checkpoint, f"this process has no variable at {missing[0]}")
         own = loop.checkpoint.record.workers[call.workers.rank]
         random_state.restore(own.generators)
         attributes = {

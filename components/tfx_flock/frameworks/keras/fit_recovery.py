@@ -1,7 +1,7 @@
 """Lets one `fit` be killed at any step, and still end as if it had not been.
 
-A restarted `fit` runs Keras's own loop from its first epoch, with the callbacks silenced and the steps replayed.
-That brings the data, and all that Keras counts, to the checkpoint's step. There the state is loaded.
+A restarted `fit` takes its first step, which shows whether the checkpoint is its own. Keras's loop then goes on with
+the callbacks silenced and the steps replayed, up to the checkpoint's step. There the state is loaded, and checked.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ from typing import cast
 import keras
 import tensorflow as tf
 
+from tfx_flock.compat.patching import Patch, together
 from tfx_flock.compat.table import CHECKPOINTS, Patches, PatchSet
-from tfx_flock.frameworks.keras import callbacks, fits, random_state, values
+from tfx_flock.frameworks.keras import callbacks, fits, leaps, random_state, reachable
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fit_snapshot import FitSnapshot
 from tfx_flock.frameworks.keras.fits import Fit, numbers
-from tfx_flock.frameworks.tensorflow import datasets
+from tfx_flock.frameworks.tensorflow import caches, datasets, tracing
+from tfx_flock.frameworks.tensorflow.positions import Way
 from tfx_flock.recovery import policy
 from tfx_flock.recovery.checkpoint import Checkpoint, FitPart
 from tfx_flock.recovery.checkpointer import Checkpointer
@@ -29,6 +31,11 @@ from tfx_flock.recovery.policy import After, SavePoint
 from tfx_flock.recovery.states import FitState
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.notes import Epoch
+
+
+def install(patches: Patches) -> Patch:
+    """Around all user code, since a step may be traced, and a dataset made, long before its `fit`."""
+    return together(tracing.install(patches), caches.install(patches), leaps.install())
 
 
 class FitRecovery:
@@ -75,7 +82,7 @@ class FitRecovery:
         with fits.guarding(self._patches, row, self._model):
             yield
         problem = self._patches.problem(CHECKPOINTS) or self._patches.problem(fits.patch_set_of(self._model))
-        if problem and self.state in (FitState.REPLAYING, FitState.TRAINING):
+        if problem and self._is_active:
             self._become(FitState.UNSAVED, f"its checkpoint could not be restored: {problem}")
             self._undo.close()
 
@@ -88,16 +95,19 @@ class FitRecovery:
         if self._is_active:
             with self.guarding(CHECKPOINTS):
                 self._undo.enter_context(self._snapshot.following())
-                if self.is_replaying:
-                    self._snapshot.training.replay(
-                        self._saved.training, values.decode(self._saved.last_logs, self._checkpoint.get)
-                    )
-                    self._snapshot.validation.replay(self._saved.validation, None)
 
     def before_step(self, function: str) -> None:
         if self._is_active:
             with self.guarding(CHECKPOINTS):
-                self._snapshot.before_step(function, self._checkpoint if self.is_replaying else None)
+                self._snapshot.before_step(function)
+
+    def on_step_taken(self) -> None:
+        """Before the callbacks hear of it."""
+        if self._is_active and not self._snapshot.has_begun:
+            with self.guarding(CHECKPOINTS):
+                self._snapshot.after_first_step()
+                if self.state is FitState.STARTING:
+                    self._claim()
 
     def after_step(self, epochs: list[Epoch], batches: int) -> None:
         self._steps_until_vote -= 1
@@ -113,16 +123,13 @@ class FitRecovery:
         self._vote(SavePoint(After.STEP), epochs, batches)
 
     def after_epoch(self, epochs: list[Epoch]) -> None:
-        if self.state is FitState.TRAINING:
+        if self.state is FitState.TRAINING and self._snapshot.has_begun:
             after = After.LAST_EPOCH if epochs[-1].is_last else After.EPOCH
             self._vote(SavePoint(after, epochs[-1].done, time.monotonic() - self._began), epochs, None)
 
     def replay_epoch_begin(self, epoch: int, call_callbacks: Callable[[], None]) -> None:
         """The hooks of the epoch that the checkpoint lies in may need what `on_epoch_begin` sets up."""
         if epoch != self._fit.epochs.start + len(self._saved.epochs):
-            return
-        if not self._saved.epochs:
-            call_callbacks()
             return
         with self.guarding(CHECKPOINTS):
             self._snapshot.load(self._checkpoint)
@@ -131,9 +138,7 @@ class FitRecovery:
         random_state.restore(before)
 
     def replay_step(self) -> None:
-        calls = self._snapshot.training.counts.calls
-        if calls == 1:
-            self._random_state_at_first = random_state.capture()
+        calls = self._snapshot.steps.training.counts.calls
         if calls == self._saved.training.calls and self._saved.step is not None:
             self._resume()
         elif calls == self._saved.training.calls:
@@ -145,20 +150,40 @@ class FitRecovery:
 
     @property
     def _is_active(self) -> bool:
-        return self.state in (FitState.REPLAYING, FitState.TRAINING)
+        return self.state in (FitState.STARTING, FitState.REPLAYING, FitState.TRAINING)
 
     def _become(self, state: FitState, obstacle: str = "") -> None:
         if not self.state.can_become(state):
-            self._checkpointer.start_again(self.call, obstacle)
+            self._checkpointer.start_again(self.call, self._checkpoint, obstacle)
         self.state = state
 
     def _open(self) -> None:
         if self._patches.problem(CHECKPOINTS) or _is_left_to_backup(self._fit, self._checkpointer):
             return
-        self.call = Call.of_fit(self._fit, self._checkpointer)
+        given = self._fit.arguments
+        self.call = Call("fit", self._model, given, self._checkpointer)
+        self.call.facts.add_arguments(given)
+        sources = {name: datasets.python_sources(given.get(name)) for name in ("x", "validation_data")}
+        self.call.facts.add_values(reachable.of_parts(sources))
         if checkpoint := self._checkpointer.open(self.call):
             self._checkpoint, self._saved = checkpoint, cast(FitPart, checkpoint.record.fit)
-        self._become(FitState.REPLAYING if checkpoint else FitState.TRAINING)
+        self._become(FitState.STARTING if checkpoint else FitState.TRAINING)
+
+    def _claim(self) -> None:
+        lost = [f"{name}.{each}" for name, part in self._saved.callbacks.items() for each in part.lost]
+        if lost:
+            self._checkpointer.say(f"WARNING: {self.call.title} runs from its start, as {lost[0]} was not saved.")
+        if lost or not self._checkpointer.claim(self.call, self._checkpoint):
+            self._train()
+            return
+        self._become(FitState.REPLAYING)
+        self._random_state_at_first = random_state.capture()
+        self._snapshot.steps.begin_replay(self._checkpoint)
+
+    def _train(self) -> None:
+        self._become(FitState.TRAINING)
+        del self._checkpoint  # Its file takes up the disk until it is closed.
+        self._undo.enter_context(NOTICE.awaited())
 
     def _vote(self, point: SavePoint, epochs: list[Epoch], batches: int | None) -> None:
         with self.guarding(CHECKPOINTS):
@@ -174,17 +199,15 @@ class FitRecovery:
         saved = self._saved
         with self.guarding(CHECKPOINTS):
             self._snapshot.load(self._checkpoint)
+            self._snapshot.check(self._checkpoint)
             # A generator that the data draws from is where it should be, give or take the batches that are read ahead.
             is_over, now = saved.step is None and saved.epochs[-1].is_last, random_state.capture()
             states = self._checkpoint.record.workers[self.call.workers.rank].generators
             moved = [name for name in states if not is_over and now.get(name) != self._random_state_at_first.get(name)]
             random_state.restore({name: each for name, each in states.items() if name not in moved})
-            self._snapshot.training.replay(None, None)
-            self._snapshot.validation.replay(None, None)
+            self._snapshot.steps.end_replay(self._checkpoint)
             self._checkpointer.say(self._describe(is_over, any(now[name] != states[name] for name in moved)))
-        self._become(FitState.TRAINING)
-        del self._checkpoint  # Its file takes up the disk until it is closed.
-        self._undo.enter_context(NOTICE.awaited())
+        self._train()
         self._on_restored(saved.epochs)
 
     def _describe(self, is_over: bool, has_drawn_otherwise: bool) -> str:
@@ -193,10 +216,13 @@ class FitRecovery:
             return f"{title} had finished, and is restored."
         done = self._fit.epochs.start + len(saved.epochs)
         where = f"epoch {done}" if saved.step is None else f"step {saved.step} of epoch {done + 1}"
-        first = numbers(self._snapshot.training.first_logs)
+        steps = self._snapshot.steps
+        if steps.way is Way.START_AFRESH:
+            return f"{title} resumes after {where}. Its data is shuffled anew, as its order cannot be replayed."
+        first = numbers(steps.training.first_logs)
         comparable = {name: value for name, value in saved.first_logs.items() if not math.isnan(value)}
         is_same = all(math.isclose(first.get(name, value), value, rel_tol=1e-5) for name, value in comparable.items())
-        if is_same and not has_drawn_otherwise and not datasets.is_racy(self._fit.arguments.get("x")):
+        if is_same and not has_drawn_otherwise and steps.training.source.has_order:
             return f"{title} resumes after {where}."
         return (
             f"{title} resumes after {where}, at the same position in its data. Not all of its draws have a "

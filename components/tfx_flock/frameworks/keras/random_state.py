@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import math
+import os
 import random
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -15,12 +18,16 @@ import tensorflow as tf
 
 from tfx_flock import jsonable
 from tfx_flock.compat.names import Keras3, Seeds, State, Tracing
-from tfx_flock.compat.patching import wrapping
+from tfx_flock.compat.patching import together, wrapping
 from tfx_flock.compat.table import Patches
 from tfx_flock.jsonable import Json, JsonObject
 
 _KERAS = "global_seed_generator"
 _SEED_GAP = 1_000_003
+MAX_SEEDED_OPS = 10_000
+"""TensorFlow keeps a kernel for each pair of seeds, for ever."""
+
+_for_unseeded = random.Random()
 
 
 def capture() -> JsonObject:
@@ -50,10 +57,42 @@ def restore(saved: Mapping[str, Json]) -> None:
         Keras3.get_global.get()(_KERAS).state.assign(saved["keras"])
 
 
+def move_op_seeds() -> None:
+    """For eager ops whose seeds training must not meet again, since TensorFlow keeps a state for each."""
+    if generator := _of_python().get("tensorflow"):
+        generator.seed()
+
+
 def seed_unseeded(text: str) -> None:
     """Both Kerases draw their initial weights from Python's generator."""
     random.seed(text)
     np.random.seed(random.getrandbits(32))
+    _for_unseeded.seed(f"{text} for the unseeded")
+
+
+@contextlib.contextmanager
+def seeding_unseeded(_patches: Patches) -> Iterator[None]:
+    """Gives seeds to eager `tf.random` ops and to new generators, which would take theirs from the machine."""
+    pid, numbers = os.getpid(), itertools.count()
+    _for_unseeded.seed()  # Workers are forked from one process.
+
+    def draw(original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        is_unseeded = "seed" in kwargs and not (kwargs["seed"] or kwargs.get("seed2"))
+        if is_unseeded and tf.executing_eagerly() and next(numbers) < MAX_SEEDED_OPS:
+            kwargs |= {name: _for_unseeded.randrange(1, 2**31) for name in ("seed", "seed2")}
+        return original(*args, **kwargs)
+
+    def default_rng(original: Callable[..., object], seed: object = None) -> object:
+        # Forked loaders must not all get the same one.
+        return original(_for_unseeded.getrandbits(128) if seed is None and os.getpid() == pid else seed)
+
+    def fresh_state(_original: object, shape: list[int], dtype: tf.DType = tf.int64) -> tf.Tensor:
+        return tf.constant([_for_unseeded.getrandbits(31) for _ in range(math.prod(shape))], dtype, shape)
+
+    ops = (Tracing.uniform, Tracing.uniform_int, Tracing.normal, Tracing.truncated_normal, Tracing.shuffle)
+    generators = (Tracing.fresh_state.wrapping(fresh_state), wrapping(np.random, "default_rng", default_rng))
+    with together(*(op.wrapping(draw) for op in ops), *generators):
+        yield
 
 
 @contextlib.contextmanager
@@ -77,7 +116,7 @@ def shifted(_patches: Patches, number: int) -> Iterator[None]:
     in_tf_keras = types.SimpleNamespace(
         seed=lambda seed: random.seed(seed), Random=lambda seed: random.Random(cast(int, shift(seed)))
     )
-    before = Seeds.global_seed.get()()
+    before = State.global_seed.get()()
     try:
         with (
             wrapping(random, "seed", functools.partial(seed_shifted, 1)),
@@ -95,6 +134,7 @@ def _of_python() -> dict[str, random.Random]:
     """TensorFlow's and tf_keras's exist once a seed is set."""
     generators = {
         "python": cast(random.Random, random),
+        "unseeded": _for_unseeded,
         "tensorflow": State.op_seeds.of(State.context.get()(), None),
         "tf_keras": getattr(State.seed_generator.get(), "generator", None),
     }

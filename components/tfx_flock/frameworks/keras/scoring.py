@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfx_flock.frameworks.keras import fits, random_state, variables
+from tfx_flock.frameworks.keras import side_effects, variables
 from tfx_flock.frameworks.tensorflow import datasets, tracing
 
 _DEFAULT_BATCH_SIZE = 32
@@ -37,7 +37,7 @@ class Scorer:
         rows = self._rows(min(batches, self._arguments.get("validation_steps") or batches))
         if self._model.run_eagerly or tf.config.functions_run_eagerly():
             raise CannotScore("it runs eagerly, so scoring might change what its Python code keeps")
-        with self._undone(), tracing.paused(self._model.distribute_strategy), warnings.catch_warnings():
+        with self._undone(), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # Keras's, when data of unknown length ends.
             logs = self._model.evaluate(**rows, verbose=0, return_dict=True)
         return {f"val_{name}": value for name, value in logs.items()}
@@ -82,20 +82,11 @@ class Scorer:
         model, own = self._model, vars(self._model)
         found = variables.VariableIndex().add({"model": model})
         found.add_used("training", getattr(own["train_function"], "state", tracing.StepState()))
-        # TensorFlow copies a value only if it is then changed.
-        values = [(copy, copy.read_value()) for variable in found.variables.values() for copy in variable.copies]
-        attributes, states = variables.attributes(model), random_state.capture()
-        if fits.are_concurrent() or datasets.runs_python(self._arguments.get("x")):
-            # Another thread goes on drawing meanwhile, and must not get the same numbers twice.
-            states = {name: state for name, state in states.items() if name not in ("python", "numpy")}
         replaced = {name: own[name] for name in ("test_function", "history") if name in own}
         own["test_function"] = self._step
         try:
-            yield
+            with side_effects.undone(model, found.variables.values(), self._arguments.get("x")):
+                yield
         finally:
             self._step = own["test_function"]
             own.update(replaced)
-            for copy, value in values:
-                copy.assign(value, read_value=False)
-            variables.set_attributes(model, attributes)
-            random_state.restore(states)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import base64
-from collections import deque
+import datetime
+import functools
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import cast
+from pathlib import Path, PosixPath
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +21,15 @@ Put = Callable[[memoryview], str]
 Get = Callable[[str], bytes]
 
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+_MAPPINGS: dict[str, Callable[[], dict[Any, Any]]] = {
+    "dict": dict,
+    "Counter": Counter,
+    "OrderedDict": OrderedDict,
+    **{f"defaultdict of {name}": functools.partial(defaultdict, kind) for name, kind in _FACTORIES.items()},
+}
+_TRACKING = ("keras", "tensorflow")
+"""Their lists and dicts stand in for plain ones that were given to a layer."""
 _INLINE_BYTES = 1024
 
 
@@ -33,7 +45,7 @@ def encode(value: object, put: Put) -> Json:
     """Raises NotPlain."""
     try:
         return _encode(value, put)
-    except (RecursionError, TypeError, ValueError):
+    except (RuntimeError, TypeError, ValueError):  # It holds itself, or another thread has changed it.
         raise NotPlain from None
 
 
@@ -41,10 +53,12 @@ def _encode(value: object, put: Put) -> Json:
     kind = type(value)
     if kind in (type(None), bool, int, float, str):
         return cast(Json, value)
-    if isinstance(value, list | tuple | set | frozenset) and kind in _CONTAINERS.values():
-        return [kind.__name__, [_encode(item, put) for item in value]]
-    if isinstance(value, dict) and kind is dict:
-        return ["dict", [_encode(item, put) for item in value.items()]]
+    if isinstance(value, list | tuple | set | frozenset) and (name := _name_of(value)) in _CONTAINERS:
+        return [name, [_encode(item, put) for item in value]]
+    if isinstance(value, dict) and (name := _name_of(value)) in _MAPPINGS:
+        return [name, [_encode(item, put) for item in list(value.items())]]
+    if kind in (bytes, PosixPath, datetime.datetime, datetime.timedelta):
+        return [kind.__name__, _as_text(value)]
     if isinstance(value, deque):
         return ["deque", [_encode(item, put) for item in value], value.maxlen]
     is_tensor = isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) and value.dtype.is_numpy_compatible
@@ -60,10 +74,36 @@ def _encode(value: object, put: Put) -> Json:
     return [form, dtype, list(array.shape), is_small, _inline(data) if is_small else put(data)]
 
 
+def _name_of(container: object) -> str:
+    kind = type(container)
+    if isinstance(container, defaultdict) and (factory := container.default_factory) in _FACTORIES.values():
+        return f"{kind.__name__} of {cast(type, factory).__name__}"
+    if kind.__module__.partition(".")[0] in _TRACKING:
+        return next((each.__name__ for each in (list, dict, set) if isinstance(container, each)), "")
+    return kind.__name__ if kind.__module__ in ("builtins", "collections") else ""
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, datetime.timedelta):
+        return str(value // datetime.timedelta(microseconds=1))
+    return value.hex() if isinstance(value, bytes) else str(value)
+
+
 def decode(encoded: Json, get: Get) -> object:
     match encoded:
-        case ["dict", list(items)]:
-            return dict(cast(tuple[object, object], decode(item, get)) for item in items)
+        case ["bytes", str(text)]:
+            return bytes.fromhex(text)
+        case ["PosixPath", str(text)]:
+            return Path(text)
+        case ["datetime", str(text)]:
+            return datetime.datetime.fromisoformat(text)
+        case ["timedelta", str(text)]:
+            return datetime.timedelta(microseconds=int(text))
+        case [str(kind), list(items)] if kind in _MAPPINGS:
+            mapping = _MAPPINGS[kind]()
+            for key, item in (cast(tuple[object, object], decode(each, get)) for each in items):
+                mapping[key] = item
+            return mapping
         case ["deque", list(items), int() | None as limit]:
             return deque((decode(item, get) for item in items), limit)
         case [str(kind), list(items)]:

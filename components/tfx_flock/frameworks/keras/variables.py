@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import site
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import IO
 
 import keras
 import keras_tuner
@@ -14,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
+import tfx_flock
 from tfx_flock.compat.names import Keras3, State, TfKeras
 from tfx_flock.frameworks.tensorflow.tracing import StepState
 from tfx_flock.recovery.checkpoint import LayerAttributes
@@ -37,7 +40,9 @@ _PUBLIC_HOLDERS = (
     tf_keras.losses.Loss,
 )
 VARIABLES = (tf.Variable, keras.Variable)
-_SITE_PACKAGES = (*site.getsitepackages(), site.getusersitepackages())
+_LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__))
+_OUR_FOLDER = os.path.dirname(tfx_flock.__file__) + os.sep
+_SMALL_BYTES, _PART_BYTES = 2**20, 2**23
 
 
 @dataclass(frozen=True)
@@ -71,24 +76,68 @@ class Variable:
 
     @property
     def is_in_metric(self) -> bool:
-        return isinstance(self.holder, _METRICS)
+        return is_metric(self.holder)
+
+    def value(self, copy: int = 0) -> tf.Tensor:
+        """On a CPU these are the variable's own bytes, not a copy of them."""
+        if self._is_large:
+            _stop_copying_on_read(self.copies[copy])
+        return self.copies[copy].read_value()
 
     def read(self, copy: int = 0) -> memoryview:
-        """On a CPU these are the variable's own bytes, not a copy of them."""
-        value = self.copies[copy].read_value()
-        if value.dtype == tf.string or not self.copies[copy].shape.is_fully_defined():
-            return memoryview(tf.io.serialize_tensor(value).numpy())
-        return memoryview(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+        if not self._has_fixed_size:
+            return memoryview(tf.io.serialize_tensor(self.value(copy)).numpy())
+        return memoryview(np.ascontiguousarray(self.value(copy)).reshape(-1).view(np.uint8))
 
-    def write(self, data: bytes, copy: int | None = None) -> None:
-        first = self.copies[0]
-        if first.dtype == tf.string or not first.shape.is_fully_defined():
-            value = tf.io.parse_tensor(data, first.dtype)
+    def write(self, data: IO[bytes], copy: int | None = None) -> None:
+        first, targets = self.copies[0], self.copies if copy is None else [self.copies[copy]]
+        if self._is_large:
+            self._write_in_parts(data, targets)
+            return
+        if self._has_fixed_size:
+            value = np.frombuffer(data.read(), first.dtype.as_numpy_dtype).reshape(first.shape)
         else:
-            value = np.frombuffer(data, first.dtype.as_numpy_dtype).reshape(first.shape)
-        for target in self.copies if copy is None else [self.copies[copy]]:
+            value = tf.io.parse_tensor(data.read(), first.dtype)
+        for target in targets:
             with tf.device(target.device):
                 target.assign(value, read_value=False)
+
+    @property
+    def is_small(self) -> bool:
+        return not self._has_fixed_size or self._bytes <= _SMALL_BYTES
+
+    @property
+    def _has_fixed_size(self) -> bool:
+        return bool(self.copies[0].dtype != tf.string and self.copies[0].shape.is_fully_defined())
+
+    @property
+    def _bytes(self) -> int:
+        return int(self.copies[0].shape.num_elements() * self.copies[0].dtype.size)
+
+    @property
+    def _is_large(self) -> bool:
+        return self._has_fixed_size and self._bytes > 2 * _PART_BYTES
+
+    def _write_in_parts(self, data: IO[bytes], targets: Sequence[tf.Variable]) -> None:
+        """In place, so that a large table is never in memory twice."""
+        (length, *row_shape), dtype = self.copies[0].shape, self.copies[0].dtype.as_numpy_dtype
+        row_bytes = self._bytes // length
+        count = _PART_BYTES // row_bytes + 1
+        for start in range(0, length, count):
+            rows = np.frombuffer(data.read(count * row_bytes), dtype).reshape(-1, *row_shape)
+            for target in targets:
+                with tf.device(target.device):
+                    tf.raw_ops.ResourceStridedSliceAssign(
+                        ref=target.handle, begin=[start], end=[min(start + count, length)], strides=[1], value=rows
+                    )
+        for target in targets:
+            _stop_copying_on_read(target)
+
+
+def _stop_copying_on_read(variable: tf.Variable) -> None:
+    """TensorFlow copies a variable for each read once it has had a sparse update, until the next such update."""
+    with tf.device(variable.device):
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
 
 @dataclass
@@ -181,6 +230,14 @@ def is_holder(thing: object) -> bool:
     return isinstance(thing, (*_PUBLIC_HOLDERS, *(kind.get() for kind in private)))
 
 
+def is_metric(thing: object) -> bool:
+    return isinstance(thing, _METRICS)
+
+
+def is_or_holds_variables(thing: object) -> bool:
+    return isinstance(thing, VARIABLES) or is_holder(thing)
+
+
 def names_for(thing: object) -> type[Keras3] | type[TfKeras]:
     """The private names of the Keras that it belongs to."""
     is_legacy = any(kind.__module__.startswith("tf_keras.") for kind in type(thing).__mro__)
@@ -188,14 +245,24 @@ def names_for(thing: object) -> type[Keras3] | type[TfKeras]:
 
 
 def is_users(kind: type) -> bool:
-    if issubclass(kind, keras_tuner.Tuner) or kind.__module__.startswith("tfx_flock"):
+    if issubclass(kind, keras_tuner.Tuner) or str(kind.__module__).startswith("tfx_flock"):
         return False
     file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    return kind.__module__.partition(".")[0] not in sys.stdlib_module_names and not file.startswith(_SITE_PACKAGES)
+    return kind.__module__.partition(".")[0] not in sys.stdlib_module_names and not file.startswith(_LIBRARY_FOLDERS)
+
+
+def is_users_file(file: object) -> bool:
+    return isinstance(file, str) and not file.startswith((*_LIBRARY_FOLDERS, _OUR_FOLDER, "<frozen"))
 
 
 def layers(model: keras.Model) -> list[keras.Layer]:
     return list(names_for(model).layers.of(model, list)())
+
+
+def parts(model: keras.Model) -> dict[str, object]:
+    """It, its layers and its optimizer, by names that are the same in every process."""
+    found = {f"layer {number} ({type(each).__name__})": each for number, each in enumerate(layers(model)[1:], 1)}
+    return {"model": model, **found, "optimizer": getattr(model, "optimizer", None)}
 
 
 def weights(model: keras.Model) -> list[Variable]:

@@ -96,6 +96,7 @@ class WatchedFit:
 
     def _after_step(self, original: Hook, batch: int, logs: object = None) -> None:
         before, self._batches = self._batches, batch + 1
+        self.recovery.on_step_taken()
         if self.recovery.is_replaying:
             self.recovery.replay_step()
             return

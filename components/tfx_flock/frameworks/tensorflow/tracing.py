@@ -21,6 +21,7 @@ import tensorflow as tf
 from tfx_flock.compat.names import Tracing
 from tfx_flock.compat.patching import Patch, together
 from tfx_flock.compat.table import CHECKPOINTS, Patches
+from tfx_flock.frameworks.tensorflow.graphs import STAND_IN
 
 UNSAVED_PREFIX = "tfx_flock_unsaved"
 """Begins the name of a variable of ours that each process keeps for itself."""
@@ -50,6 +51,8 @@ class StepState:
     """One for each seeded op."""
     obstacle: str | None = None
     """State that cannot be saved."""
+    graph: Callable[[], tf.Graph | None] = lambda: None
+    """Its last trace, unless it runs eagerly."""
 
 
 @dataclass
@@ -103,7 +106,7 @@ def watching(step: object, strategy: tf.distribute.Strategy, is_resuming: bool) 
 
 
 def paused(strategy: tf.distribute.Strategy) -> Patch:
-    """For a trace that no training will run."""
+    """For a trace or a call that is no part of training."""
     return _in_this_thread(_Watch(strategy=strategy, is_paused=True))
 
 
@@ -137,7 +140,17 @@ def _handle(patches: Patches, original: Callable[[tf.Variable], tf.Tensor], vari
             is_real = handle is not None and not tf.is_symbolic_tensor(handle)
             if (step := _current().step) and is_real and _is_state(variable):
                 step.used.setdefault(id(handle), variable)
+                _note_graph(step)
     return handle
+
+
+def _note_graph(step: StepState) -> None:
+    """The outermost that is a step's."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.building_function:
+        if graph.name in _STEP_GRAPHS:
+            step.graph = weakref.ref(graph)
+        graph = graph.outer_graph
 
 
 def _is_state(variable: tf.Variable) -> bool:
@@ -145,7 +158,10 @@ def _is_state(variable: tf.Variable) -> bool:
 
 
 def _draw(original: Callable[..., tf.Tensor], *args: object, **kwargs: object) -> tf.Tensor:
-    if (kwargs.get("seed") or kwargs.get("seed2")) and tf.executing_eagerly():
+    is_seeded_eagerly = (kwargs.get("seed") or kwargs.get("seed2")) and tf.executing_eagerly()
+    if is_seeded_eagerly and _current().is_paused:  # TensorFlow keeps one state for each pair of seeds.
+        kwargs |= {"seed": 0, "seed2": 0}
+    elif is_seeded_eagerly:
         key = (original, str(kwargs.get("seed")), str(kwargs.get("seed2")))
         counts.repeated_eagerly += key in _eager_seeds
         if len(_eager_seeds) >= _SEEDS_KEPT:
@@ -217,14 +233,15 @@ def _count_draws(step: StepState, op: tf.Operation, is_resuming: bool) -> list[t
     before = counter.assign_add(size) - size
     if not is_resuming:
         return None
-    seed, seed2 = (tf.constant(op.get_attr(key), tf.int64) for key in ("seed", "seed2"))
-    options = dict(zip(("minval", "maxval"), bounds, strict=True)) if bounds else {"dtype": op.outputs[0].dtype}
-    drawn = getattr(tf.raw_ops, _STATELESS[op.type])(
-        shape=shape,
-        key=tf.bitcast([seed], tf.uint64),
-        counter=tf.bitcast([before, seed2], tf.uint64),
-        alg=tf.random.Algorithm.PHILOX.value,
-        **options,
-    )
+    with op.graph.name_scope(f"{op.name}/{STAND_IN}/"):
+        seed, seed2 = (tf.constant(op.get_attr(key), tf.int64) for key in ("seed", "seed2"))
+        options = dict(zip(("minval", "maxval"), bounds, strict=True)) if bounds else {"dtype": op.outputs[0].dtype}
+        drawn = getattr(tf.raw_ops, _STATELESS[op.type])(
+            shape=shape,
+            key=tf.bitcast([seed], tf.uint64),
+            counter=tf.bitcast([before, seed2], tf.uint64),
+            alg=tf.random.Algorithm.PHILOX.value,
+            **options,
+        )
     drawn.set_shape(op.outputs[0].shape)
     return [drawn]

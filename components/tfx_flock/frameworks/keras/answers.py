@@ -1,0 +1,77 @@
+"""A few rows of a fit's data, and what its model makes of them. A restored model must make the same."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Callable
+
+import keras
+import tensorflow as tf
+
+from tfx_flock.frameworks.keras import python_state, random_state, side_effects, variables
+from tfx_flock.frameworks.keras.reachable import Reach
+from tfx_flock.frameworks.tensorflow import graphs
+from tfx_flock.recovery import fingerprint
+from tfx_flock.recovery.checkpoint import Answer, Checkpoint, Writer
+
+ROWS, MAX_BYTES = 4, 16 * 2**20
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+_ERROR = 1e-3
+"""Another machine may round otherwise."""
+
+
+class Answers:
+    """Asks one model about the first rows of a batch. `reach` finds its Python values, which asking may change."""
+
+    def __init__(self, model: keras.Model, batch: object, data: object, reach: Callable[[], Reach]) -> None:
+        self._model, self._data, self._reach = model, data, reach
+        inputs, self._rows = batch[0] if isinstance(batch, tuple) and batch else batch, None
+        if all(isinstance(each, _TENSORS) for each in tf.nest.flatten(inputs)):
+            self._rows = tf.nest.map_structure(_first_rows, inputs)
+        self._is_repeatable: bool | None = None
+
+    def save(self, writer: Writer) -> Answer | None:
+        """None if the model cannot be called on its own, or draws random numbers when it is."""
+        if self._rows is None or self._is_repeatable is False:
+            return None
+        parts = [tf.io.serialize_tensor(each).numpy() for each in tf.nest.flatten(self._rows, expand_composites=True)]
+        outputs = self._ask(self._rows, 1 if self._is_repeatable else 2) if sum(map(len, parts)) <= MAX_BYTES else []
+        self._is_repeatable = bool(outputs) and fingerprint.are_close(outputs[0], outputs[-1])
+        return Answer([writer.put(memoryview(each)) for each in parts], outputs[0]) if self._is_repeatable else None
+
+    def agree_with(self, saved: Answer | None, checkpoint: Checkpoint) -> bool:
+        if saved is None or self._rows is None:
+            return True
+        pairs = zip(saved.rows, tf.nest.flatten(self._rows, expand_composites=True), strict=True)
+        parts = [tf.io.parse_tensor(checkpoint.get(name), own.dtype) for name, own in pairs]
+        outputs = self._ask(tf.nest.pack_sequence_as(self._rows, parts, expand_composites=True), 1)
+        return bool(outputs) and fingerprint.are_close(saved.outputs, outputs[0], _ERROR)
+
+    def _ask(self, rows: object, times: int) -> list[list[fingerprint.Sketch]]:
+        """Empty if it cannot be asked. A layer that training has not called would be built by this."""
+        model = self._model
+        if not all(layer.built for layer in variables.layers(model) if not variables.is_metric(layer)):
+            return []
+        small = [each for each in variables.VariableIndex().add({"model": model}).variables.values() if each.is_small]
+        with python_state.undone(self._reach), side_effects.undone(model, small, self._data), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            random_state.move_op_seeds()
+            try:
+                return [_sketches(model(rows, training=False)) for _ in range(times)]
+            except Exception:
+                logging.getLogger(__name__).debug("The model cannot be called on its own.", exc_info=True)
+                return []
+
+
+def _first_rows(tensor: tf.Tensor) -> tf.Tensor:
+    if not tensor.shape.rank:
+        return tensor
+    if isinstance(tensor, tf.SparseTensor):
+        return tf.sparse.slice(tensor, [0] * tensor.shape.rank, [ROWS, *tensor.dense_shape[1:]])
+    return tensor[:ROWS]
+
+
+def _sketches(outputs: object) -> list[fingerprint.Sketch]:
+    arrays = (graphs.to_array(each) for each in tf.nest.flatten(outputs, expand_composites=True) if each is not None)
+    return [fingerprint.sketch(array) for array in arrays if array.dtype.kind not in "OSU"]
