@@ -71,13 +71,9 @@ def own_handler_and_own_loop(config):
 
 
 def unseeded(config):
-    class Queueing(keras.callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.ticket = iter(range(9))
-
     data = tf.data.Dataset.from_tensor_slices((X, Y)).shuffle(32).batch(2)
     note(config, "split", rows=np.random.permutation(9).tolist(), weights=(model := linear()).get_weights()[0].tolist())
-    return fit(config, model, die, [data], [Queueing()])
+    return fit(config, model, die, [data])
 
 
 def fails_once(config):

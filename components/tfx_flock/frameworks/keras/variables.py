@@ -218,6 +218,8 @@ def _parts(thing: object, may_be_users: bool) -> Iterator[tuple[object, object]]
         parts = () if thing and isinstance(thing[0], int | float | np.generic) else enumerate(thing)
     elif isinstance(thing, dict):
         parts = enumerate(thing.values())  # Keys can hold names that Keras numbers across the whole process.
+    elif isinstance(thing, State.sharded.get()):  # It also holds an empty variable of the whole shape.
+        parts = enumerate(thing.variables)
     elif is_holder(thing) or (may_be_users and is_users(thing.__class__)):
         repeats = (State.dependencies.name, State.dependency_names.name)  # Of what its attributes hold.
         parts = sorted(item for item in getattr(thing, "__dict__", {}).items() if item[0] not in repeats)
