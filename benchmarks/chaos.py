@@ -35,7 +35,7 @@ from tfx_flock.testing import VertexEmulator
 TRIALS, WORKERS, HANG_SECONDS = 24, 4, 900
 CALM_SECONDS = 20
 KERASES = ("keras", "tf_keras")
-SKIP_BY_OWN_FILES = ("phases_and_models", "folds_that_are_skipped_once_done")
+SKIP_BY_OWN_FILES = ("phases_and_models", *(style for style in interruptions.STEPS if "skipped" in style))
 """Two workers could each find different files, and then make different calls."""
 HARM = ("differ", "lost", "failed", "hangs", "left_running")
 
@@ -160,7 +160,7 @@ class TrainingChaos(Chaos):
         wanted, _ = interruptions.calm(self.step, "trainer", self.workers, **self.config)
         if differences := interruptions.differences(found, wanted):
             print(differences, flush=True)
-        return collections.Counter(models=1, differ=int(bool(differences)))
+        return collections.Counter(models=1, differ=int(bool(differences) or not found.get("is_true", True)))
 
 
 def search(step, keras, seconds, parallel=WORKERS):

@@ -1,7 +1,6 @@
-"""What recovery costs: work repeated under pre-emption, and memory. It is also the module file of those runs."""
+"""The work that is repeated under pre-emption. It is also the module file of those runs."""
 
 import os
-import resource
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,7 +12,6 @@ import tensorflow as tf
 
 from benchmarks import contestants, workloads
 from tests.support.family import ancestor
-from tfx_flock import Replicas
 
 EPOCHS, STEPS_PER_EPOCH, STEP_SECONDS, NOTICE_SECONDS = 8, 1000, 0.025, 60
 MODULE = {"module_file": __file__}
@@ -35,15 +33,8 @@ def train(config, callbacks=()):
     model.fit(data, epochs=EPOCHS, steps_per_epoch=STEPS_PER_EPOCH, callbacks=callbacks, verbose=0)
 
 
-def train_large(config):
-    model = keras.Sequential([keras.Input((3072,)), *(keras.layers.Dense(3072) for _ in range(8))])
-    model.compile("sgd", "mse")
-    model.fit(np.ones((2, 3072)), np.ones((2, 3072)), epochs=4, verbose=0)
-    workloads.dump(config, "peak", megabytes=resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-
-
 def run_fn(fn_args):
-    (train_large if fn_args.custom_config.get("large") else train)(fn_args.custom_config)
+    train(fn_args.custom_config)
     Path(fn_args.serving_model_dir).touch()
 
 
@@ -81,11 +72,3 @@ def repeated():
         for name, steps in {"ours": ours, "peer": peer}.items()
     }
     return {**share, "pause": float(np.diff([step["time"] for step in ours]).max())}
-
-
-def checkpoint_memory():
-    peaks = {}
-    for name, replicas in {"ours": Replicas(checkpoint_interval=0), "none": Replicas(checkpoint_every=0)}.items():
-        (step := contestants.fresh()).train("unused", replicas, properties=MODULE, large=True)
-        peaks[name] = step.noted("peak")[0]["megabytes"]
-    return peaks

@@ -15,7 +15,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, measures, preemption, real_search, step_time
+from benchmarks import buckets, measures, preemption, real_search, resuming, step_time
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -152,9 +152,24 @@ ROWS = {
     ],
     "checkpoint_memory": lambda m: [
         (
-            "Peak memory with checkpoints, 300 MB of weights",
-            f"{m['ours']:.0f} MB ({m['ours'] / m['none']:.2f}x)",
-            f"With none {m['none']:.0f} MB",
+            "Peak memory with a 512 MB embedding and Adagrad",
+            f"Saving {m['saving'] / m['none']:.2f}x; resuming {m['resuming'] / m['none']:.2f}x",
+            f"With no checkpoints {m['none']:.0f} MB",
+        )
+    ],
+    "first_new_step": lambda m: [
+        (
+            f"From a restart at step 100,000 to the first new step, {kind} `data_accessor` input",
+            f"{m[f'{kind}_late']:.2f} s ({m[f'{kind}_late'] / m[f'{kind}_early']:.2f}x)",
+            f"At step 1,000: {m[f'{kind}_early']:.2f} s",
+        )
+        for kind in ("seeded", "unseeded")
+    ],
+    "under_notices": lambda m: [
+        (
+            "Time to finish, with a notice 15 s after each start",
+            f"{m['ours']:.0f} s ({m['ours'] / m['peer']:.2f}x)",
+            f"BackupAndRestore {m['peer']:.0f} s",
         )
     ],
 }
@@ -180,7 +195,7 @@ def main():
     for name in arguments.names or ROWS:
         measure = next(
             getattr(module, name)
-            for module in (measures, preemption, buckets, real_search, step_time)
+            for module in (measures, preemption, buckets, real_search, resuming, step_time)
             if hasattr(module, name)
         )
         samples = measure() if name == "real_search" else [measure() for _ in range(arguments.repeats)]

@@ -1,14 +1,18 @@
 """Notices, retries, and what a step says when it resumes. tests/parity/test_interruptions.py has the drawn kills."""
 
+import json
 import shutil
 
 import pytest
+import tensorflow as tf
 
 from tests.support import interruptions
-from tests.support.steps import MODULES, Steps
+from tests.support.steps import MODULES, Steps, write_examples
 from tfx_flock import JobError, Replicas, Search
 from tfx_flock.search.events import Outcome
 from tfx_flock.storage import notes
+
+VERSION_2 = MODULES.parent / "data/recovery-v2"
 
 
 def epochs(step):
@@ -28,7 +32,7 @@ def test_a_notice_inside_an_epoch_repeats_no_step(step, capfd):
 @pytest.mark.parametrize("exits", [True, False])
 def test_the_user_s_handler_runs_and_does_not_end_training(step, exits):
     step.train("mishaps", case="own_handler", exits=exits)
-    assert (step.result(), len(step.noted("handled")), epochs(step).count(0)) == (4, 1, 1)
+    assert (step.result(), len(step.noted("handled")), epochs(step).count(1)) == (4, 1, 1)
 
 
 def test_a_loop_that_the_user_s_handler_has_stopped_is_run_again(step):
@@ -47,20 +51,40 @@ def test_what_has_no_seed_is_drawn_again_alike_or_is_named(step, capfd):
     step.train("mishaps", case="unseeded")
 
     first, second = ({name: noted[name] for name in ("rows", "weights")} for noted in step.noted("split"))
-    assert (first, step.result(), epochs(step)) == (second, 4 * 16, [0, 1, 2, 2, 3])
+    assert (first, step.result(), epochs(step)) == (second, 4 * 16, [0, 1, 2, 0, 2, 3])
     assert "cannot be replayed" in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("is_edited", [False, True])
-def test_a_retried_trainer_resumes_unless_its_code_has_changed(step, is_edited):
+@pytest.mark.parametrize("changed", [None, "witness.py", "late_neighbour.py", "examples"])
+def test_a_retried_trainer_resumes_unless_its_code_or_its_examples_have_changed(step, changed):
     shutil.copy(MODULES / "witness.py", step.root)
+    (step.root / "late_neighbour.py").touch()
     module = {"module_file": shutil.copy(MODULES / "mishaps.py", step.root)}
     with pytest.raises(JobError, match="ZeroDivisionError"):
         step.train("mishaps", properties=module, case="fails_once")
-    with open(step.root / "witness.py", "a") as file:
-        file.write("SCALE = 2\n" * is_edited)
+    if changed == "examples":
+        write_examples(step.root / "examples", range(1, 9))
+    elif changed:
+        with open(step.root / changed, "a") as file:
+            file.write("SCALE = 2\n")
     step.train("mishaps", properties=module, case="fails_once")
-    assert (step.result(), epochs(step)[3:]) == (4, [0, 1, 2, 3] if is_edited else [2, 3])
+    assert (step.result(), epochs(step)[3:]) == (4, [0, 1, 2, 3] if changed else [0, 2, 3])
+
+
+def test_checkpoints_of_version_2_resume(step):
+    """They are of a fit that had finished, and of one that had three of its five epochs."""
+    module = {"module_file": str(VERSION_2 / "module.py")}
+    (step.notes / "fail-at").write_text("tf_keras 0")
+    with pytest.raises(JobError, match="ZeroDivisionError"):
+        step.train("", properties=module)
+    for file in VERSION_2.glob("*.zip"):
+        (step.state / "recovery" / step.run().invocation.read().plan.lineage / file.name).upload(file)
+    (step.notes / "fail-at").unlink()
+    step.train("", properties=module)
+
+    assert (step.notes / "epochs").read_text() == ".."
+    for found, wanted in zip(step.result(), json.loads((VERSION_2 / "stock-result.json").read_text()), strict=True):
+        assert tf.nest.flatten(found) == pytest.approx(tf.nest.flatten(wanted), rel=1e-4)
 
 
 def test_only_losses_with_no_checkpoint_between_them_count(step):

@@ -5,9 +5,11 @@
 
 import collections
 import csv
+import dataclasses
 import importlib
 import json
 import os
+import random
 import signal
 import tempfile
 import time
@@ -33,7 +35,8 @@ class Setting:
         task = json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {})
         self.name = "worker" if task.get("type") == "worker" else "chief"
         self.shared, self.private = Path(config["notes"]), Path(tempfile.mkdtemp())
-        self.K.utils.set_random_seed(3)
+        if not config["style"].startswith("unseeded"):
+            self.K.utils.set_random_seed(3)
         note(config, "process", role=self.name)
 
     def step(self):
@@ -270,6 +273,83 @@ def two_custom_loops(s):
                 s.step()
             training.save_checkpoint(model, epoch + 1)
     return {"weights": weights(model), "seen": seen.numpy()}
+
+
+def configurations_that_are_skipped_once_done(s):
+    @dataclasses.dataclass
+    class Run:
+        name: str
+        rate: float
+
+    def train(run):
+        s.K.utils.set_random_seed(1)
+        return s.fit(s.model(lambda: s.K.optimizers.SGD(run.rate)), rows().batch(8), epochs=2)["weights"]
+
+    runs = [Run("slow", 0.01), Run("fair", 0.03), Run("fast", 0.1)]
+    while todo := [run for run in runs if not (s.shared / f"{run.name}-{s.name}.npy").exists()]:
+        np.save(s.shared / f"{todo[0].name}-{s.name}.npy", train(todo[0]))
+    return {"weights": [np.load(s.shared / f"{run.name}-{s.name}.npy") for run in runs]}
+
+
+def cached_in_a_file(s):
+    data = rows().map(lambda x, y: (2 * x, y)).cache(str(s.shared / f"cache-of-{s.name}")).shuffle(44).batch(4)
+    return s.fit(s.model(), data, epochs=3)
+
+
+def callbacks_that_steer_the_step(s):
+    def anneal(epoch, logs):
+        nonlocal best
+        best = min(best, logs["loss"])
+        weight.assign(1 / (1 + best) + random.random())
+
+    best, weight, model = 99.0, tf.Variable(1.0), s.model()
+    with s.strategy.scope():
+        model.compile("sgd", lambda y, found: weight * (y - found) ** 2)
+    annealing = s.K.callbacks.LambdaCallback(on_epoch_end=anneal)
+    return {**s.fit(model, rows().batch(8), epochs=5, callbacks=[annealing]), "best": best}
+
+
+def search_and_then_fit(s):
+    def build(hp):
+        s.K.utils.set_random_seed(1)
+        return s.model(lambda: s.K.optimizers.Adam(hp.Choice("rate", [0.001, 0.1])), dropout=0)
+
+    class Tuner(keras_tuner.GridSearch):
+        def run_trial(self, trial):
+            return s.fit(build(trial.hyperparameters), rows().batch(8), epochs=2)["loss"][-1]
+
+    (space := keras_tuner.HyperParameters()).Choice("rate", [0.001, 0.1])
+    tuner = Tuner(hyperparameters=space, directory=s.private, overwrite=True)
+    tuner.search()
+    result = s.fit(build(tuner.get_best_hyperparameters()[0]), rows().batch(8), epochs=2)
+    return {**result, "scores": [trial.score for trial in tuner.oracle.get_best_trials(2)]}
+
+
+def scored_again(s, model, data, **options):
+    """No two runs with no seed are alike, but each must publish the model that its history describes."""
+    history = s.fit(model, data, epochs=5, validation_data=(X, Y), **options)
+    score = model.evaluate(X, Y, verbose=0, return_dict=True)["loss"]
+    is_true = np.isclose(score, history["val_loss"][-1], rtol=1e-5)
+    return {"is_true": is_true, "epochs": history["epochs"], "steps": model.optimizer.iterations.numpy()}
+
+
+def unseeded_order(s):
+    return scored_again(s, s.model(), rows().shuffle(44).repeat().batch(8).prefetch(2), steps_per_epoch=6)
+
+
+def unseeded_constants(s):
+    class Projection(s.K.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.matrix = tf.random.normal((3, 8)) + np.random.default_rng().normal(size=(3, 8))
+
+        def call(self, x):
+            return tf.tanh(x @ self.matrix)
+
+    with s.strategy.scope():
+        model = s.K.Sequential([s.K.Input((3,)), Projection(), s.K.layers.Dense(1)])
+        model.compile(s.K.optimizers.Adam(0.05), "mse")
+    return scored_again(s, model, rows().shuffle(44).batch(8))
 
 
 def run_fn(fn_args):

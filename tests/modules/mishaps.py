@@ -77,6 +77,8 @@ def unseeded(config):
 
 
 def fails_once(config):
+    import late_neighbour  # noqa: F401
+
     return fit(config, linear(), lambda: 1 / 0)
 
 

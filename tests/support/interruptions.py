@@ -19,9 +19,14 @@ STEPS = {
     "fit_again_and_again": 30,
     "loop_around_fit": 30,
     "two_custom_loops": 30,
+    "configurations_that_are_skipped_once_done": 36,
+    "cached_in_a_file": 33,
+    "callbacks_that_steer_the_step": 30,
+    "search_and_then_fit": 36,
+    "unseeded_order": 30,
+    "unseeded_constants": 30,
 }
 """The least that each style takes."""
-TRAINER_ONLY = ("loop_around_fit", "two_custom_loops")
 
 
 def draw_faults(seed, style, workers):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -54,7 +55,7 @@ def load(model: keras.Model, file: Path) -> None:
     with _without_training_state(model):
         model.load_weights(str(file))
     for path, data in others.items():
-        own[path].write(data)
+        own[path].write(io.BytesIO(data))
     for layer, words in zip(_lookups(model), about.get("vocabularies", ()), strict=False):
         try:
             if _vocabulary(layer) != words:
