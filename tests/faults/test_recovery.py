@@ -71,7 +71,7 @@ def test_a_retried_trainer_resumes_unless_its_code_or_its_examples_have_changed(
     assert (step.result(), epochs(step)[3:]) == (4, [0, 1, 2, 3] if changed else [0, 2, 3])
 
 
-def test_checkpoints_of_version_2_resume(step):
+def test_checkpoints_of_version_2_resume(step, capfd):
     """They are of a fit that had finished, and of one that had three of its five epochs."""
     module = {"module_file": str(VERSION_2 / "module.py")}
     (step.notes / "fail-at").write_text("tf_keras 0")
@@ -82,7 +82,9 @@ def test_checkpoints_of_version_2_resume(step):
     (step.notes / "fail-at").unlink()
     step.train("", properties=module)
 
-    assert (step.notes / "epochs").read_text() == ".."
+    said = capfd.readouterr().err
+    assert "had finished, and is restored" in said
+    assert "resumes after epoch 3" in said
     for found, wanted in zip(step.result(), json.loads((VERSION_2 / "stock-result.json").read_text()), strict=True):
         assert tf.nest.flatten(found) == pytest.approx(tf.nest.flatten(wanted), rel=1e-4)
 
