@@ -97,6 +97,14 @@ class Datasets:
     generator_state = Private("tensorflow:data.Dataset", "_GeneratorState")
 
 
+class DatasetOps:
+    """The names for noting how each dataset was made."""
+
+    core = Private(f"{_PYTHON}.ops", "gen_dataset_ops")
+    experimental = Private(f"{_PYTHON}.ops", "gen_experimental_dataset_ops")
+    variant = Private("tensorflow:data.Dataset", "_variant_tensor_attr")
+
+
 class Steps:
     """The names for moving Keras's count of an epoch's steps on."""
 

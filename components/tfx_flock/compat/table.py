@@ -74,10 +74,10 @@ CHECKPOINTS = PatchSet(
 )
 SAME_DRAWS = PatchSet(
     "same_draws",
-    "the same unseeded draws after a restart, without which a fit that starts from one runs again",
+    "the same unseeded draws in each process, and the dividing of input between workers",
     f"{_IN_KERAS}.random_state:seeding_unseeded",
     _TENSORFLOW,
-    listed(names.Tracing),
+    listed(names.Tracing, names.DatasetOps),
 )
 DATA_PARALLEL = PatchSet(
     "data_parallel",
@@ -146,7 +146,7 @@ class Patches(contextlib.ExitStack):
 
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__()
-        self._say, self._switched_off = say, switched_off(os.environ)
+        self.say, self._switched_off = say, switched_off(os.environ)
         self._problems: dict[str, str | None] = dict.fromkeys(self._switched_off, f"{OFF_VARIABLE} names it")
 
     def is_switched_off(self, row: PatchSet) -> bool:
@@ -188,4 +188,4 @@ class Patches(contextlib.ExitStack):
 
     def give_up(self, row: PatchSet, problem: str) -> None:
         self._problems[row.name] = problem
-        self._say(f"WARNING: this step goes without {row.feature}. The patch set {row.name!r} is off, as {problem}.")
+        self.say(f"WARNING: this step goes without {row.feature}. The patch set {row.name!r} is off, as {problem}.")

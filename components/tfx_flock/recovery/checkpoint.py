@@ -110,6 +110,8 @@ class Position:
     blob: str
     sources: str
     """A digest of the names of the files that it may point to."""
+    others: list[str] = field(default_factory=list)
+    """The blobs of the workers after the chief."""
 
 
 @dataclass(frozen=True)

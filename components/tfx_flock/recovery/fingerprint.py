@@ -14,7 +14,7 @@ import numpy as np
 Sketch = tuple[float, float]
 """Of an array of floats: its length as a vector, and its part along one fixed direction."""
 
-_SKETCHED_NUMBERS = 2**16
+_SKETCHED_NUMBERS, _SKETCHED_COLUMNS = 2**16, 16
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 1e-4, 1e-6
 _CHUNK_BYTES = 2**22
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -53,6 +53,13 @@ def sketch(array: np.ndarray) -> Sketch:
     if sample.size == 1:  # A learning rate may be smaller than the absolute error.
         sample /= _ABSOLUTE_ERROR
     return float(np.linalg.norm(sample)), float(sample @ np.cos(np.arange(sample.size) ** 1.5))
+
+
+def sketch_of_rows(array: np.ndarray) -> Sketch:
+    """The same for the same rows in another order."""
+    rows = array.reshape(len(array), -1)
+    rows = np.nan_to_num(rows[:, :: rows.shape[1] // _SKETCHED_COLUMNS + 1].astype(np.float64), False, 1, 2, -2)
+    return sketch(np.sort((rows - rows.mean(axis=0)) @ np.cos(np.arange(rows.shape[1]) ** 1.5)))
 
 
 def are_close(first: Sequence[Sketch], second: Sequence[Sketch], error: float = _RELATIVE_ERROR) -> bool:

@@ -105,6 +105,13 @@ class TrialView:
 
 
 @dataclass(frozen=True)
+class Data:
+    """What the coordinator's own call of `tuner_fn` has returned, for a worker to compare its data with."""
+
+    fingerprint: JsonObject
+
+
+@dataclass(frozen=True)
 class TrialViews:
     """The reply to `GetTrials`."""
 
@@ -245,6 +252,13 @@ class GetTrials(Request[TrialViews]):
 
 
 @dataclass(frozen=True)
+class GetData(Request[Data]):
+    """A worker's question before its first trial."""
+
+    METHOD = "data"
+
+
+@dataclass(frozen=True)
 class Leave(Request[Nothing]):
     """The news that a worker is exiting."""
 
@@ -261,5 +275,5 @@ class Conclude(Request[Nothing]):
     """The config of the best hyperparameters, if the user's tuner chooses them itself."""
 
 
-Call = Ask | LowerLimit | Declare | Progress | Rank | Save | Finish | Heartbeat | GetTrials | Leave | Conclude
+Call = Ask | LowerLimit | Declare | Progress | Rank | Save | Finish | Heartbeat | GetTrials | GetData | Leave | Conclude
 REQUESTS: tuple[type[Call], ...] = get_args(Call)

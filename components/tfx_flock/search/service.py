@@ -54,6 +54,7 @@ class Service:
         self._session, self._publish, self._finalizer = session, publish, finalizer
         self._coordinator, self._ledger = session.coordinator, session.coordinator.ledger
         self._scheduler_thread, self._journal_thread = make_thread("scheduler"), make_thread("journal")
+        self.data = messages.Data({})
         self._idle: dict[str, asyncio.Future[None]] = {}
         self._is_released = self._is_abandoned = self._wants_probe = self._must_stop = False
         self._conclusion: messages.Conclude | None = None
@@ -108,6 +109,8 @@ class Service:
                 return messages.HeartbeatReply(revoked, coordinator.heartbeat_interval)
             case messages.GetTrials():
                 return await self._get_trials(request)
+            case messages.GetData():
+                return self.data
             case messages.LowerLimit():
                 coordinator.lower_limit(request.max_trials)
             case messages.Declare():

@@ -69,6 +69,8 @@ class SearchPlan(_Plan):
     warm_points: list[JsonObject]
     pruned_points: list[JsonObject] = field(default_factory=list)
     """Of the same earlier search, best first."""
+    draws: str = "first"
+    """Seeds what `tuner_fn` draws with no seed, in every job of this search."""
 
     @property
     def settings(self) -> Search:

@@ -14,7 +14,7 @@ from tfx_flock.compat import exit_handlers, table
 from tfx_flock.errors import JobError
 from tfx_flock.frameworks.keras import fits, random_state
 from tfx_flock.frameworks.tensorflow import data_parallel, runtime
-from tfx_flock.frameworks.tensorflow.data_parallel import joining
+from tfx_flock.frameworks.tensorflow.data_parallel import joining, throughput
 from tfx_flock.processes.children import environment
 from tfx_flock.recovery.notice import NOTICE
 from tfx_flock.runtime import user_code
@@ -43,8 +43,8 @@ def train(context: Context[TrainingPlan], generation: int) -> Ending:
     patches.install(table.SIGTERM)
     patches.install(table.CHECKPOINTS)
     patches.install(table.SAME_DRAWS)
-    # A restart then draws the same weights, and splits the data the same way.
-    random_state.seed_unseeded(f"{context.plan.lineage} {context.name}")
+    # Every worker, and every restart, then draws the same weights and splits the data the same way.
+    random_state.seed_unseeded(f"{context.plan.lineage} chief")
     _call_run_fn(context, generation)
     if context.name == "chief" and joins and not ran_together.is_set():
         context.run.announce(
@@ -114,6 +114,7 @@ def _call_run_fn(context: Context[TrainingPlan], generation: int) -> None:
         gc.collect()  # Summary writers flush when they are collected.
         store.close()
         stopwatch.write()
+        throughput.METER.report()
         if not context.is_in_process:
             exit_handlers.run()
     NOTICE.exit_if_interrupted()

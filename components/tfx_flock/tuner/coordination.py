@@ -21,7 +21,7 @@ from tfx_flock.search import confirming, server
 from tfx_flock.search.coordinator import Rules
 from tfx_flock.search.events import TrialStatus
 from tfx_flock.search.journal import Deposed
-from tfx_flock.search.messages import slot_of
+from tfx_flock.search.messages import Data, slot_of
 from tfx_flock.search.service import Service
 from tfx_flock.search.session import RunInfo, Session
 from tfx_flock.settings.work import Search
@@ -39,6 +39,7 @@ def coordinate(context: Context[SearchPlan], address: str) -> Ending:
         # The scheduler's matrices are small, and the cores belong to the workers.
         threadpoolctl.threadpool_limits(1)
         service = open_search(context, user, context.plan.settings)
+        service.data = Data(jsonable.dump(user.data_fingerprint(context)))
         context.reach(Milestone.READY)
         with activity.resting(), watching_for_stop(context.run, service):
             server.serve(service, address, context.invocation.token)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 
 from tfx_flock.launch import component, examples, launch, preflight, user_code
 from tfx_flock.launch.step import Properties, Step
@@ -47,6 +48,7 @@ class TunerExecutor(component.Executor):
             pruned_points=[
                 p for place in earlier if search.sampler == "auto" for p in outputs.read_pruned_points(place)
             ],
+            draws=_draws(state),
         )
         if search.directory:
             pointer_in(default_state.place).write(notes.Pointer(str(state)))
@@ -69,6 +71,14 @@ class TunerExecutor(component.Executor):
         else:
             with contextlib.suppress(OSError):
                 step.record_cost(cost.of(run, None))
+
+
+def _draws(state: State) -> str:
+    """A resumed search must split its data as it did before."""
+    for run in reversed(state.runs()):
+        if (earlier := run.invocation.read()) and isinstance(earlier.plan, SearchPlan):
+            return earlier.plan.draws
+    return secrets.token_hex(8)
 
 
 def _search_here(context: Context[SearchPlan]) -> None:

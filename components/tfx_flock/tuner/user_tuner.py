@@ -15,9 +15,11 @@ from tfx_flock.compat import hyperparameters, table
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
+from tfx_flock.frameworks.keras import facts, random_state
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.processes.children import environment
 from tfx_flock.recovery.checkpointer import Code
+from tfx_flock.recovery.fingerprint import Fingerprint
 from tfx_flock.runtime import user_code
 from tfx_flock.runtime.program import Context
 from tfx_flock.schedulers import samplers
@@ -58,6 +60,13 @@ class UserTuner:
             return None
         return jsonable.plain(dict(self.tuner.get_best_hyperparameters()[0].get_config()))
 
+    def data_fingerprint(self, context: Context[SearchPlan]) -> Fingerprint:
+        """Empty where a single process trains, as there is then nothing to compare."""
+        if context.plan.parallel_trials * context.plan.settings.workers_per_trial > 1:
+            with context.patches.guarding(table.SAME_DRAWS):
+                return facts.of_data(self.fit_kwargs)
+        return Fingerprint()
+
     @property
     def has_closing_work(self) -> bool:
         """Whether the user's code runs after the last trial."""
@@ -95,11 +104,19 @@ class UserTuner:
         return bool(oracle.allow_new_entries and oracle.tune_new_entries and (has_own_fit or has_own_trial))
 
 
-def build(context: Context[SearchPlan], may_search: bool = False) -> UserTuner:
+def build(context: Context[SearchPlan], may_search: bool = False, own_draws: str = "") -> UserTuner:
     """Patches keras-tuner, and calls `tuner_fn`.
 
-    Raises SearchesElsewhere if the search must be serial, unless `may_search`.
+    Raises SearchesElsewhere if the search must be serial, unless `may_search`. `own_draws` seeds the trials.
     """
+    if context.is_in_process:
+        return _build(context, may_search)
+    context.patches.install(table.SAME_DRAWS)
+    with random_state.drawing_alike(context.plan.draws, own_draws):
+        return _build(context, may_search)
+
+
+def _build(context: Context[SearchPlan], may_search: bool) -> UserTuner:
     # These variables would start keras-tuner's own server or client.
     context.patches.enter_context(environment({name: None for name in os.environ if name.startswith("KERASTUNER_")}))
     context.patches.install(table.TF_KERAS_SEARCH)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import secrets
 import threading
 import time
 
+from tfx_flock import jsonable
 from tfx_flock.compat import table
 from tfx_flock.errors import ConfigError, JobError
 from tfx_flock.frameworks.keras import tuning
 from tfx_flock.frameworks.tensorflow import strategies, workers
 from tfx_flock.processes import activity
 from tfx_flock.recovery.collective import Collective
+from tfx_flock.recovery.fingerprint import Fingerprint
 from tfx_flock.recovery.notice import NOTICE
 from tfx_flock.runtime.program import Context, Ending, Milestone
 from tfx_flock.search import messages
@@ -33,9 +36,10 @@ def work(context: Context[SearchPlan], address: str, name: str, news: messages.H
     strategy = strategies.for_trial(context.patches) if context.has_peers else None
     context.patches.install(table.SIGTERM)
     context.patches.install(table.CHECKPOINTS)
-    context.patches.install(table.SAME_DRAWS)
+    gang = GangClient(client, workers.spanned_by(strategy) or Collective())
+    own_draws = gang.workers.broadcast(str, secrets.token_hex)
     try:
-        user = user_tuner.build(context, may_search=context.name == names.worker_name(0) and not strategy)
+        user = user_tuner.build(context, context.name == names.worker_name(0) and not strategy, own_draws)
     except user_tuner.SearchesElsewhere:
         if strategy:
             own_call = "tuner_fn calls tuner.search() itself. Remove the call: the Tuner makes it, with fit_kwargs"
@@ -53,7 +57,7 @@ def work(context: Context[SearchPlan], address: str, name: str, news: messages.H
         client.call(news)
     if search.trial_timeout and not context.run.place.is_nearby:
         threading.Thread(target=_tell_of_waits, args=(client, name), daemon=True).start()
-    gang = GangClient(client, workers.spanned_by(strategy) or Collective())
+    _check_data(user.data_fingerprint(context), client)
     loop = TrialLoop(WorkerState(context, search, user, gang, name))
     NOTICE.exit_hooks += [loop.worker.uploads.finish, functools.partial(_leave, loop, client)]
     return take_part(loop, client)
@@ -67,6 +71,19 @@ def take_part(loop: TrialLoop, client: Client) -> Ending:
         ending = Ending.RETIRED
     _leave(loop, client)
     return ending
+
+
+def _check_data(own: Fingerprint, client: Client) -> None:
+    if not own.digests:
+        return
+    with activity.resting():
+        coordinators = jsonable.load(Fingerprint, client.call(messages.GetData()).fingerprint)
+    if name := own.difference(coordinators):
+        raise ConfigError(
+            f"tuner_fn returned other data for {name!r} in this worker than in the coordinator, so trials could not be "
+            "compared, and one might be validated on rows that it has trained on. The usual cause is a split that "
+            "depends on the time, on the order of a set, or on a generator of its own with no seed. Seed it."
+        )
 
 
 def _tell_of_waits(client: Client, worker: str) -> None:

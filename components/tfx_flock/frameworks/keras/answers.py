@@ -2,51 +2,75 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tfx_flock.frameworks.keras import python_state, random_state, side_effects, variables
 from tfx_flock.frameworks.keras.reachable import Reach
-from tfx_flock.frameworks.tensorflow import graphs
+from tfx_flock.frameworks.tensorflow import datasets, graphs, workers
+from tfx_flock.frameworks.tensorflow.data_parallel.rows import resized
 from tfx_flock.recovery import fingerprint
 from tfx_flock.recovery.checkpoint import Answer, Checkpoint, Writer
 
 ROWS, MAX_BYTES = 4, 16 * 2**20
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
-_ERROR = 1e-3
+ERROR = 1e-3
 """Another machine may round otherwise."""
 
 
 class Answers:
-    """Asks one model about the first rows of a batch. `reach` finds its Python values, which asking may change."""
+    """Asks one model about the first rows of a batch, or else of `data`. Workers must ask at the same points.
+
+    `reach` finds the model's Python values, which asking may change.
+    """
 
     def __init__(self, model: keras.Model, batch: object, data: object, reach: Callable[[], Reach]) -> None:
         self._model, self._data, self._reach = model, data, reach
-        inputs, self._rows = batch[0] if isinstance(batch, tuple) and batch else batch, None
-        if all(isinstance(each, _TENSORS) for each in tf.nest.flatten(inputs)):
-            self._rows = tf.nest.map_structure(_first_rows, inputs)
+        self._given = None if batch is None else _first_inputs(batch)
         self._is_repeatable: bool | None = None
 
-    def save(self, writer: Writer) -> Answer | None:
-        """None if the model cannot be called on its own, or draws random numbers when it is."""
+    def outputs(self) -> list[fingerprint.Sketch]:
+        """Empty if the model cannot be called on its own, or draws random numbers when it is."""
         if self._rows is None or self._is_repeatable is False:
-            return None
-        parts = [tf.io.serialize_tensor(each).numpy() for each in tf.nest.flatten(self._rows, expand_composites=True)]
-        outputs = self._ask(self._rows, 1 if self._is_repeatable else 2) if sum(map(len, parts)) <= MAX_BYTES else []
-        self._is_repeatable = bool(outputs) and fingerprint.are_close(outputs[0], outputs[-1])
-        return Answer([writer.put(memoryview(each)) for each in parts], outputs[0]) if self._is_repeatable else None
+            return []
+        outputs = self._ask(self._rows, 1 if self._is_repeatable else 2)
+        is_repeatable = bool(outputs) and fingerprint.are_close(outputs[0], outputs[-1])
+        self._is_repeatable = all(workers.of(self._model).all_gather(bool, is_repeatable))
+        return outputs[0] if self._is_repeatable else []
+
+    def save(self, outputs: list[fingerprint.Sketch], writer: Writer) -> Answer | None:
+        rows = tf.nest.flatten(self._rows, expand_composites=True) if outputs else []
+        parts = [tf.io.serialize_tensor(each).numpy() for each in rows]
+        is_kept = parts and sum(map(len, parts)) <= MAX_BYTES
+        return Answer([writer.put(memoryview(each)) for each in parts], outputs) if is_kept else None
 
     def agree_with(self, saved: Answer | None, checkpoint: Checkpoint) -> bool:
-        if saved is None or self._rows is None:
+        is_unread = self._given is None and isinstance(self._data, tf.data.Dataset)
+        if saved is None or (form := _inputs(self._data.element_spec) if is_unread else self._rows) is None:  # type: ignore[attr-defined]
             return True
-        pairs = zip(saved.rows, tf.nest.flatten(self._rows, expand_composites=True), strict=True)
+        pairs = zip(saved.rows, tf.nest.flatten(form, expand_composites=True), strict=True)
         parts = [tf.io.parse_tensor(checkpoint.get(name), own.dtype) for name, own in pairs]
-        outputs = self._ask(tf.nest.pack_sequence_as(self._rows, parts, expand_composites=True), 1)
-        return bool(outputs) and fingerprint.are_close(saved.outputs, outputs[0], _ERROR)
+        form = resized(form, None) if is_unread else form
+        outputs = self._ask(tf.nest.pack_sequence_as(form, parts, expand_composites=True), 1)
+        return bool(outputs) and fingerprint.are_close(saved.outputs, outputs[0], ERROR)
+
+    @functools.cached_property
+    def _rows(self) -> object:
+        """A step under a strategy reads its batch where it cannot be seen, so the data is then read by a copy."""
+        rows, data = self._given, self._data
+        with contextlib.suppress(tf.errors.OpError, TypeError, ValueError):
+            if rows is None and isinstance(data, tf.data.Dataset):
+                rows = _first_inputs(datasets.first_batch(data))
+            elif rows is None and all(map(datasets.is_array, tf.nest.flatten(data))):
+                rows = tf.nest.map_structure(lambda each: tf.constant(np.asarray(each[:ROWS])), data)
+        return rows if all(workers.of(self._model).all_gather(bool, rows is not None)) else None
 
     def _ask(self, rows: object, times: int) -> list[list[fingerprint.Sketch]]:
         """Empty if it cannot be asked. A layer that training has not called would be built by this."""
@@ -62,6 +86,15 @@ class Answers:
             except Exception:
                 logging.getLogger(__name__).debug("The model cannot be called on its own.", exc_info=True)
                 return []
+
+
+def _inputs(batch: object) -> object:
+    return batch[0] if isinstance(batch, tuple) and batch else batch
+
+
+def _first_inputs(batch: object) -> object:
+    are_tensors = all(isinstance(each, _TENSORS) for each in tf.nest.flatten(_inputs(batch)))
+    return tf.nest.map_structure(_first_rows, _inputs(batch)) if are_tensors else None
 
 
 def _first_rows(tensor: tf.Tensor) -> tf.Tensor:

@@ -119,10 +119,8 @@ class CountedStep:
             leaps.offer(leaps.Leap(min(needed) - self.counts.calls - 1, batches, self._count_leap))
 
     def _leave_unread(self, calls: int) -> None:
-        model = self._fit.model
-        is_read_here = not isinstance(model.distribute_strategy, tf.distribute.ParameterServerStrategy)
-        if is_read_here and self._way in (Way.READ_PASS, Way.READ_ALL):
-            self._unread_batches += calls * variables.steps_per_execution(model)
+        if self._way in (Way.READ_PASS, Way.READ_ALL):
+            self._unread_batches += calls * variables.steps_per_execution(self._fit.model)
 
     def _catch_up(self) -> None:
         with contextlib.suppress(*_NO_MORE_DATA):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from dataclasses import dataclass, field
 
 import keras
@@ -11,7 +12,7 @@ from tfx_flock.compat.table import CHECKPOINTS, Patches
 from tfx_flock.frameworks.keras import fits, random_state, reachable, variables
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fits import guarding
-from tfx_flock.frameworks.tensorflow import tracing
+from tfx_flock.frameworks.tensorflow import dataset_ops, tracing
 from tfx_flock.recovery import call_site
 from tfx_flock.recovery.checkpoint import Checkpoint, LoopPart, WorkerPart
 from tfx_flock.recovery.checkpointer import Checkpointer
@@ -123,6 +124,7 @@ class CustomLoops:
             checkpointer.start_again(loop.call, loop.checkpoint, f"this process has no variable at {missing[0]}")
         own = loop.checkpoint.record.workers[call.workers.rank]
         random_state.restore(own.generators)
+        dataset_ops.reshuffle(None, random.Random(loop.checkpoint.record.token))
         attributes = {
             name.removeprefix(prefix): each for name, each in own.attributes.items() if name.startswith(prefix)
         }

@@ -90,6 +90,17 @@ class Facts:
         self._deferred.append(add)
 
 
+def of_data(arguments: Mapping[str, object]) -> Fingerprint:
+    """Of those arguments of `fit` that hold arrays or datasets, by their names."""
+    found, split = Fingerprint(), cast(float, arguments.get("validation_split"))
+    held_out = datasets.held_out([arguments.get(name) for name in _ROWS], split)
+    for name, data in {**arguments, "validation_split": held_out}.items():
+        if isinstance(data, tf.data.Dataset) or any(map(datasets.is_array, tf.nest.flatten(data))):
+            content = contents.ContentDigest(data, may_be_rounded=True)
+            found.digests[name], found.sketches[name] = content.text, content.sketches
+    return found
+
+
 def digests_of(reach: Reach) -> dict[str, str]:
     """By path. Of a value that is not plain, only the kind counts: what it holds has paths of its own."""
     slots = ((".".join(key), slot) for key, slot in reach.slots.items())

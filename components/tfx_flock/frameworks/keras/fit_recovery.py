@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import random
 import time
 from collections.abc import Callable, Iterator
 from typing import cast
@@ -21,7 +22,7 @@ from tfx_flock.frameworks.keras import callbacks, fits, leaps, random_state, rea
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fit_snapshot import FitSnapshot
 from tfx_flock.frameworks.keras.fits import Fit, numbers
-from tfx_flock.frameworks.tensorflow import caches, datasets, tracing
+from tfx_flock.frameworks.tensorflow import caches, dataset_ops, datasets, tracing
 from tfx_flock.frameworks.tensorflow.positions import Way
 from tfx_flock.recovery import policy
 from tfx_flock.recovery.checkpoint import Checkpoint, FitPart
@@ -167,6 +168,7 @@ class FitRecovery:
         self.call.facts.add_values(reachable.of_parts(sources))
         if checkpoint := self._checkpointer.open(self.call):
             self._checkpoint, self._saved = checkpoint, cast(FitPart, checkpoint.record.fit)
+            dataset_ops.reshuffle([given.get("x")], random.Random(checkpoint.record.token))
         self._become(FitState.STARTING if checkpoint else FitState.TRAINING)
 
     def _claim(self) -> None:

@@ -87,6 +87,7 @@ class FitSnapshot:
     def save(self, epochs: list[Epoch], batches: int | None, is_cut_short: bool) -> None:
         """`batches` are those of the epoch after `epochs`, if it has begun."""
         steps, is_last = self.steps, batches is None and epochs[-1].is_last
+        outputs, positions = self._answers.outputs(), steps.positions(is_between_epochs=batches is None)
 
         def describe(writer: Writer) -> FitPart:
             last_logs, outlasts_restart = None, self._checkpointer.store.outlasts_restart
@@ -105,8 +106,8 @@ class FitSnapshot:
                 },
                 is_cut_short=is_cut_short,
                 model_changes=self._comparisons[_MODEL].encode(writer.put),
-                answer=self._answers.save(writer),
-                position=steps.position(writer, is_between_epochs=batches is None),
+                answer=self._answers.save(outputs, writer),
+                position=steps.position(positions, writer),
             )
 
         steps.add_facts()

@@ -52,10 +52,17 @@ class FitSteps:
         in_steps = self.training.state.obstacle or self.validation.state.obstacle
         return in_steps or datasets.obstacle(self._fit.arguments.get("x"))
 
-    def position(self, writer: Writer, is_between_epochs: bool) -> Position | None:
-        source = self.training.source
-        saved = source.capture(self.training.iterator, is_between_epochs)
-        return Position(writer.put(memoryview(saved)), source.surroundings()) if saved else None
+    def positions(self, is_between_epochs: bool) -> list[bytes]:
+        """A checkpoint of each worker's iterator, or none. Every worker must call it at the same point."""
+        workers, source = self._call.workers, self.training.source
+        own = source.capture(self.training.iterator, is_between_epochs, positions.MAX_BYTES // workers.size) or b""
+        return workers.all_gather_bytes(own) if all(workers.all_gather(bool, bool(own))) else []
+
+    def position(self, saved: list[bytes], writer: Writer) -> Position | None:
+        if not saved:
+            return None
+        chiefs, *others = (writer.put(memoryview(each)) for each in saved)
+        return Position(chiefs, self._surroundings(), others)
 
     def begin_replay(self, checkpoint: Checkpoint) -> None:
         saved = cast(FitPart, checkpoint.record.fit)
@@ -65,14 +72,18 @@ class FitSteps:
 
     def end_replay(self, checkpoint: Checkpoint) -> None:
         position = cast(FitPart, checkpoint.record.fit).position
-        if self.way is Way.RESTORE and position and self._call.workers.rank == 0:
-            positions.restore(self.training.iterator, checkpoint.get(position.blob))
+        if self.way is Way.RESTORE and position:
+            own = [position.blob, *position.others][self._call.workers.rank]
+            positions.restore(self.training.iterator, checkpoint.get(own))
         self.training.end_replay()
         self.validation.end_replay()
 
+    def _surroundings(self) -> str:
+        return self.training.source.surroundings(self.training.iterator)
+
     def _choose(self, saved: FitPart) -> Way:
         source = self.training.source
-        if saved.position and saved.position.sources == source.surroundings():
+        if saved.position and saved.position.sources == self._surroundings():
             return Way.RESTORE
         if source.has_order and source.can_start_afresh and self.rereading.is_too_slow:
             self._checkpointer.say(

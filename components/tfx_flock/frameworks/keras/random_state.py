@@ -20,6 +20,8 @@ from tfx_flock import jsonable
 from tfx_flock.compat.names import Keras3, Seeds, State, Tracing
 from tfx_flock.compat.patching import together, wrapping
 from tfx_flock.compat.table import Patches
+from tfx_flock.frameworks.tensorflow import dataset_ops
+from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import ReplicaStep
 from tfx_flock.jsonable import Json, JsonObject
 
 _KERAS = "global_seed_generator"
@@ -71,14 +73,37 @@ def seed_unseeded(text: str) -> None:
 
 
 @contextlib.contextmanager
+def drawing_alike(shared: str, own: str) -> Iterator[None]:
+    """Inside, all processes with one `shared` draw alike. Then `own` seeds what the user's code has not seeded."""
+    seeded: set[object] = set()
+
+    def note(module: object, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        seeded.add(module)
+        return original(*args, **kwargs)
+
+    seed_unseeded(shared)
+    setters = ((random, "seed"), (random, "setstate"), (np.random, "seed"), (np.random, "set_state"))
+    with together(*(wrapping(module, name, functools.partial(note, module)) for module, name in setters)):
+        yield
+    _for_unseeded.seed(f"{own} for the unseeded")
+    if random not in seeded:
+        random.seed(own)
+    if np.random not in seeded:
+        np.random.seed(_for_unseeded.getrandbits(32))
+    dataset_ops.reshuffle(None, _for_unseeded)
+
+
+@contextlib.contextmanager
 def seeding_unseeded(_patches: Patches) -> Iterator[None]:
-    """Gives seeds to eager `tf.random` ops and to new generators, which would take theirs from the machine."""
+    """Gives seeds to eager `tf.random` ops, shuffles and new generators, which would take theirs from the machine."""
     pid, numbers = os.getpid(), itertools.count()
     _for_unseeded.seed()  # Workers are forked from one process.
 
     def draw(original: Callable[..., object], *args: object, **kwargs: object) -> object:
         is_unseeded = "seed" in kwargs and not (kwargs["seed"] or kwargs.get("seed2"))
-        if is_unseeded and tf.executing_eagerly() and next(numbers) < MAX_SEEDED_OPS:
+        step = ReplicaStep.in_thread()
+        is_in_eager_step = step is not None and step.graph is None  # Workers' dropout should differ.
+        if is_unseeded and tf.executing_eagerly() and not is_in_eager_step and next(numbers) < MAX_SEEDED_OPS:
             kwargs |= {name: _for_unseeded.randrange(1, 2**31) for name in ("seed", "seed2")}
         return original(*args, **kwargs)
 
@@ -91,7 +116,7 @@ def seeding_unseeded(_patches: Patches) -> Iterator[None]:
 
     ops = (Tracing.uniform, Tracing.uniform_int, Tracing.normal, Tracing.truncated_normal, Tracing.shuffle)
     generators = (Tracing.fresh_state.wrapping(fresh_state), wrapping(np.random, "default_rng", default_rng))
-    with together(*(op.wrapping(draw) for op in ops), *generators):
+    with together(*(op.wrapping(draw) for op in ops), *generators, dataset_ops.install(_for_unseeded)):
         yield
 
 

@@ -269,11 +269,12 @@ def parts(model: keras.Model) -> dict[str, object]:
 
 def weights(model: keras.Model) -> list[Variable]:
     """In an order that freezing a layer does not change."""
-    found = []
-    for layer in layers(model):
-        for kind in (names_for(layer).trainable, names_for(layer).non_trainable):
-            found += [Variable.of(each) for each in vars(layer).get(kind.name, ()) if isinstance(each, VARIABLES)]
-    return found
+    return [each for layer in layers(model) for each in own_weights(layer)]
+
+
+def own_weights(layer: keras.Layer) -> list[Variable]:
+    lists = (vars(layer).get(kind.name, ()) for kind in (names_for(layer).trainable, names_for(layer).non_trainable))
+    return [Variable.of(each) for found in lists for each in found if isinstance(each, VARIABLES)]
 
 
 def steps_per_execution(model: keras.Model) -> int:

@@ -19,16 +19,29 @@ _SAMPLED_FILES, _SAMPLED_BYTES = 16, 2**16
 
 
 class ContentDigest:
-    """The digest of an argument of `fit`. The arrays of floats in a dataset's functions are in `sketches`."""
+    """The digest of an argument of `fit`. The arrays of floats in a dataset's functions are in `sketches`.
 
-    def __init__(self, data: object) -> None:
+    With `may_be_rounded` so are all others, as the same sums come out otherwise with another number of threads.
+    """
+
+    def __init__(self, data: object, may_be_rounded: bool = False) -> None:
+        self._may_be_rounded = may_be_rounded
         self.sketches: list[fingerprint.Sketch] = []
         if isinstance(data, tf.data.Dataset):
             self.text = fingerprint.digest([self._of_part(part) for part in datasets.parts_of(data)])
             return
         leaves = tf.nest.flatten(data, expand_composites=True)
         others = [_plain(leaf) for leaf in leaves if not datasets.is_array(leaf)]
-        self.text = fingerprint.digest([others, of_arrays([leaf for leaf in leaves if datasets.is_array(leaf)])])
+        self.text = fingerprint.digest([others, self._of_arrays(list(filter(datasets.is_array, leaves)))])
+
+    def _of_arrays(self, arrays: Sequence[object]) -> str:
+        exact = []
+        for array in map(graphs.to_array, arrays):
+            if self._may_be_rounded and array.dtype.kind == "f" and array.size > 1:
+                self.sketches.append(fingerprint.sketch_of_rows(array))
+            else:
+                exact.append(array)
+        return of_arrays(exact)
 
     def _of_part(self, part: tf.data.Dataset) -> list[object]:
         functions = [graphs.GraphDigest(graph) for graph in datasets.graphs_of(part)]
@@ -37,7 +50,7 @@ class ContentDigest:
         constants = [] if datasets.is_cache(part) else list(filter(graphs.has_values, datasets.constants_of(part)))
         files = [_of_files(each.numpy()) for each in constants if each.dtype == tf.string]
         texts = [function.text for function in functions]
-        return [type(part).__name__, datasets.seeds_of(part), of_arrays(constants), files, texts]
+        return [type(part).__name__, datasets.lasting_seeds(part), self._of_arrays(constants), files, texts]
 
 
 def digest_of_batch(batch: object) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tfx_flock.compat.names import Datasets
-from tfx_flock.frameworks.tensorflow import graphs
+from tfx_flock.frameworks.tensorflow import dataset_ops, graphs
 
 _READS_INPUT_ONCE = re.compile(
     r"_?(Parallel|Padded)?(Batch|Unbatch|Map|FlatMap|Interleave|Prefetch|Options|Filter|Take|Skip|Shuffle|Zip)Dataset"
@@ -38,7 +38,7 @@ def obstacle(data: object) -> str | None:
     """Why another process would not even get the same rows."""
     for part in parts_of(data) if isinstance(data, tf.data.Dataset) else ():
         shuffles = (each for each in parts_of(part) if not Datasets.reshuffles.of(each, True))
-        if isinstance(part, Datasets.take.get() | Datasets.skip.get()) and not all(map(is_seeded, shuffles)):
+        if isinstance(part, Datasets.take.get() | Datasets.skip.get()) and not all(map(lasting_seeds, shuffles)):
             return "its rows are split off after a shuffle with no seed"
     return None
 
@@ -112,12 +112,21 @@ def independent_copy(dataset: tf.data.Dataset) -> tf.data.Dataset:
     return tf.data.experimental.from_variant(variant, dataset.element_spec)
 
 
+def first_batch(dataset: tf.data.Dataset) -> object:
+    """Read by a copy. None if that could change what the dataset itself gives."""
+    if has_outside_state(dataset) or not dataset_ops.maker(dataset):
+        return None
+    copy = dataset_ops.independent(tf.data.experimental.to_variant(dataset))
+    return next(iter(tf.data.experimental.from_variant(copy, dataset.element_spec)), None)
+
+
 def has_seeded_functions(part: tf.data.Dataset) -> bool:
     """Whether the functions that it calls draw numbers that depend on how often they have been called."""
-    return any(
-        "Shuffle" in node.op or any(key in node.attr and node.attr[key].i for key in ("seed", "seed2"))
-        for node in _nodes(part)
-    )
+    return any("Shuffle" in node.op or is_seeded_node(node) for node in _nodes(part))
+
+
+def is_seeded_node(node: tf.compat.v1.NodeDef) -> bool:
+    return any(key in node.attr and node.attr[key].i for key in ("seed", "seed2"))
 
 
 def is_seeded(part: tf.data.Dataset) -> bool:
@@ -126,6 +135,14 @@ def is_seeded(part: tf.data.Dataset) -> bool:
 
 def seeds_of(part: tf.data.Dataset) -> list[int]:
     return [int(seed.of(part, 0)) for seed in (Datasets.seed, Datasets.seed2)]
+
+
+def lasting_seeds(part: tf.data.Dataset) -> list[int]:
+    """The user's, or ours where they decide an order that never changes."""
+    op = dataset_ops.maker(part)
+    if op and op.has_no_seed and op.kind == "shuffle" and not op.is_reshuffled:
+        return [int(op.arguments[name]) for name in ("seed", "seed2")]
+    return seeds_of(part) if is_seeded(part) else []
 
 
 def constants_of(part: tf.data.Dataset) -> list[tf.Tensor]:

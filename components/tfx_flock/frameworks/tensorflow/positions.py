@@ -72,14 +72,15 @@ class Source:
             return Way.START_AFRESH
         return Way.READ_ALL if self.has_order and datasets.remembers(self._data, self._shuffle) else Way.READ_PASS
 
-    def surroundings(self) -> str:
+    def surroundings(self, iterator: object) -> str:
         """What a checkpoint of the iterator depends on: it holds file names, and a buffer for each core."""
         constants = (each for part in self._parts for each in datasets.constants_of(part) if each.dtype == tf.string)
         names = [np.asarray(each, object) for each in constants if graphs.has_values(each)]
         cores = [os.cpu_count(), resources.visible_cores()] if self.has_order or self._interleaves else []
-        return fingerprint.digest([fingerprint.digest_of_rows(names), tf.__version__, cores])
+        division = type(getattr(iterator, "division", None)).__name__
+        return fingerprint.digest([fingerprint.digest_of_rows(names), tf.__version__, cores, division])
 
-    def capture(self, iterator: object, is_between_epochs: bool) -> bytes | None:
+    def capture(self, iterator: object, is_between_epochs: bool, max_bytes: int) -> bytes | None:
         """A checkpoint of the iterator, if there is one that is exact and small."""
         if self._can_capture is None:
             self._can_capture = self._is_capturable()
@@ -94,7 +95,7 @@ class Source:
             saved: bytes = tf.io.serialize_tensor(state).numpy()
         except tf.errors.OpError:  # Not every kind of dataset has checkpoints.
             saved = b""
-        self._can_capture = 0 < len(saved) <= MAX_BYTES
+        self._can_capture = 0 < len(saved) <= max_bytes
         # A shuffle that has just run out is left out, and its next pass would then have another order.
         is_whole = saved.count(_SEED_COUNTER) >= sum(map(datasets.is_seeded, self._parts))
         return saved if self._can_capture and (is_whole or not self.has_order) else None
@@ -130,7 +131,15 @@ def restore(iterator: object, saved: bytes) -> None:
 
 def skip_batch(iterator: object) -> bool:
     """False if none was left."""
+    if isinstance(iterator, tf.distribute.coordinator.PerWorkerValue):  # Whichever worker is free, as for a step.
+        coordinator = tf.distribute.coordinator.ClusterCoordinator(tf.distribute.get_strategy())
+        return bool(coordinator.schedule(_skip_remotely, args=(iterator,)).fetch())
     return next(_source_of(iterator), None) is not None
+
+
+@tf.function(autograph=False)  # type: ignore[untyped-decorator]
+def _skip_remotely(iterator: tf.data.Iterator) -> tf.Tensor:
+    return iterator.get_next_as_optional().has_value()
 
 
 def take_batch(iterator: object) -> tuple[object, object]:
@@ -142,7 +151,7 @@ def take_batch(iterator: object) -> tuple[object, object]:
 
 
 def _source_of(iterator: object) -> tf.data.Iterator:
-    """Of batches that the chief would send round, nothing is sent."""
+    """This worker's own, which needs no other."""
     return getattr(iterator, "source", iterator)
 
 

@@ -44,6 +44,14 @@ class StrategyWorkers(Collective):
                 return [row[2:].tobytes()[: row[1]] for row in rows]
             words = needed
 
+    def gather_numbers(self, numbers: tf.Tensor) -> tf.Tensor:
+        """A row for each worker, by rank. It keeps one key for each length, which saves asking the chief about it."""
+        with self.on_host():
+            own, key = tf.concat([[self.rank], numbers], 0)[None], _FIRST_INSTANCE_KEY - numbers.shape[0]
+            each = tf.raw_ops.CollectiveGatherV2(input=own, ordering_token=[], **self._group(key))
+            each = tf.ensure_shape(each, [self.size, own.shape[1]])
+            return tf.gather(each[:, 1:], tf.argsort(each[:, 0]))
+
     def broadcast_tensor(self, data: tf.Tensor) -> tf.Tensor:
         """The chief's string tensor, on every worker. One that is about as long as the last takes a single message."""
         with self.on_host():

@@ -4,12 +4,16 @@
 |---|---|
 | `patch_sets` | Lists every change to Keras and TensorFlow that the files below need |
 | `joining` | Lets the strategy be made after the first op |
-| `batches` | The chief reads each batch, and every replica takes its rows of it |
+| `planning`, `divisions` | Chooses how workers divide the reading of a dataset, and does it |
+| `batches`, `rows` | Gives each replica its rows, once the workers' are known to belong together |
+| `agreement` | Compares the workers' weights, tables and answers before the first step |
 | `models` | Gives a model of either Keras the step below, or refuses it |
 | `distributed_step` | Runs `train_step` or `test_step` on all replicas |
 | `replica_step` | The arithmetic by which replicas' numbers become the whole batch's |
 | `losses`, `metrics` | Keras's and TensorFlow's functions, made to use that arithmetic |
 | `probing` | Finds out how hand-written reductions combine, and refuses a step that mixes rows |
+| `updates`, `rehearsal` | Compares the gradients and logs of a step of the user's with one process's |
+| `throughput` | Measures examples a second, and the wait for input |
 
 Other strategies keep upstream's behaviour. docs/training.md has the rules as a user sees them.
 """

@@ -1,34 +1,37 @@
-"""Gives several workers the batches that one process would get.
+"""Gives each replica its rows of each batch, and checks at every step that the workers' rows belong together.
 
-Upstream, each worker reads the data itself and keeps a part. Rows are then lost and repeated unless all read
-the very same stream, and one unseeded shuffle, in NumPy or anywhere else, is enough to break that. So here the
-chief alone reads, and every replica takes its rows of the chief's batch.
+Upstream, each worker keeps a part of its own stream, and rows are lost and repeated unless all streams are the same.
+Here a step at which they are not gets its rows from the chief.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
-import logging
+import random
+import secrets
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfx_flock.compat import composite
-from tfx_flock.compat.names import DataParallel
+from tfx_flock.compat.names import DataParallel, Tracing
 from tfx_flock.errors import ConfigError
-from tfx_flock.frameworks.tensorflow import datasets, workers
-from tfx_flock.frameworks.tensorflow.data_parallel import must_be_exact
+from tfx_flock.frameworks.tensorflow import dataset_ops, datasets, workers
+from tfx_flock.frameworks.tensorflow.data_parallel import must_be_exact, planning, rows, throughput
+from tfx_flock.frameworks.tensorflow.data_parallel.divisions import Division, Share
+from tfx_flock.frameworks.tensorflow.data_parallel.rows import Batch, BatchSpec
+from tfx_flock.frameworks.tensorflow.tracing import UNSAVED_PREFIX
 
-Batch: TypeAlias = object
-"""Tensors of any kind, in any nest of tuples and dicts."""
-BatchSpec: TypeAlias = object
-"""The same nest, of their `tf.TypeSpec`s."""
-
-COUNT = tf.TensorSpec([], tf.int32)
 _POLICY = tf.data.experimental.AutoShardPolicy
-_LARGE_BATCH_BYTES = 16 * 2**20
+_ORDER = f"{UNSAVED_PREFIX}_order"
+_UNEVEN = (
+    "Several workers cannot give one process's result here: the parts of a batch have different lengths, so its rows "
+    "cannot be told apart. Give each replica whole batches of its own, with strategy.distribute_datasets_from_function."
+)
+
+_plain_divisions: list[Division] = []
+"""One for each kind of batch, so that a function that takes an iterator is not traced for each dataset."""
 
 
 def distribute(
@@ -41,58 +44,107 @@ def distribute(
     if not (peers and must_be_exact() and tf.executing_eagerly()):
         return original(strategy, dataset, options)
     is_divided_by_user = dataset.options().experimental_distribute.auto_shard_policy in (_POLICY.OFF, _POLICY.FILE)
-    has_scalars = any(spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec) if _is_tensor(spec))
+    has_scalars = any(spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec) if rows.is_tensor(spec))
     if is_divided_by_user or has_scalars:
         return original(strategy, dataset, options)
     shards = (part for part in datasets.parts_of(dataset) if isinstance(part, DataParallel.shard.get()))
     outline = [int(dataset.cardinality()), *(int(DataParallel.shard_index.of(shard)) for shard in shards)]
-    if outline != (chiefs := peers.broadcast(list[int], lambda: outline)):
+    seed, *chiefs = peers.broadcast(list[int], lambda: [secrets.randbits(31), *outline])
+    if outline != chiefs:
         raise ConfigError(
             f"This worker's dataset is not the chief's: its length and shard numbers are {outline}, not {chiefs}. "
             "Give every worker all the data, which is then divided for you. To divide it yourself, "
             "use strategy.distribute_datasets_from_function, or set the dataset's auto_shard_policy to OFF."
         )
-    return SharedDataset(strategy, dataset if peers.rank == 0 else dataset.take(0), outline[0])
+    for variable in datasets.variables_of(dataset):
+        if variable.name.startswith(_ORDER):
+            variable.assign([seed, 0])
+    division, source = planning.choose(peers, dataset) or (_plain_division(peers, dataset.element_spec), dataset)
+    in_order = tf.data.Options()
+    in_order.deterministic = True
+    shared = SharedDataset(division, division.shares(source).with_options(in_order), outline[0])
+    shared.seeds = random.Random(seed)
+    return shared
+
+
+def shuffle_arrays_alike(original: Callable[..., tf.Tensor], value: tf.Tensor, **options: object) -> tf.Tensor:
+    """Both Kerases shuffle arrays with a function of this name, which has no seed unless the user has set one."""
+    if tf.compat.v1.get_default_graph().__dict__.get("name") != "Dataset_map_permutation" or options.get("seed"):
+        return original(value, **options)
+    with tf.init_scope(), tf.device("CPU:0"):  # `tf.Variable` would be mirrored inside a scope.
+        order = Tracing.plain_variable.get()([secrets.randbits(31), 0], dtype=tf.int64, trainable=False, name=_ORDER)
+    vars(tf.compat.v1.get_default_graph())[_ORDER] = order  # A graph does not keep its variables alive.
+    return tf.random.experimental.stateless_shuffle(value, order.assign_add([0, 1]))
+
+
+def _plain_division(peers: workers.StrategyWorkers, spec: BatchSpec) -> Division:
+    for division in _plain_divisions:
+        if division.workers is peers and type(division.spec) is type(spec) and division.spec == spec:
+            return division
+    _plain_divisions.append(Division(peers, spec))
+    return _plain_divisions[-1]
+
+
+class Fetched(NamedTuple):
+    """One step's input."""
+
+    divided: Batch
+    """For this worker's replicas."""
+    all_rows: tf.Tensor
+    source: object
+    """On the chief, what its division makes the whole batch from."""
+    is_even: tf.Tensor
+    sent_bytes: tf.Tensor
+
+
+class _Headers(NamedTuple):
+    """What the workers have told each other of their shares."""
+
+    are_alike: tf.Tensor
+    has_more: tf.Tensor
+    all_rows: tf.Tensor
+    is_even: tf.Tensor
 
 
 class _Shared(composite.Wrapper):
-    """A dataset or an iterator whose `source` only the chief reads."""
+    """A dataset or an iterator whose `source` gives the elements of a division."""
+
+    division: Division
 
     @functools.cached_property
     def element_spec(self) -> BatchSpec:
-        per_replica, devices = DataParallel.per_replica_spec.get(), self._workers.devices
-        return tf.nest.map_structure(
-            lambda spec: per_replica(*[spec] * devices) if _is_tensor(spec) else spec, self._replica_spec
-        )
-
-    @property
-    def _workers(self) -> workers.StrategyWorkers:
-        found = workers.spanned_by(self.strategy)
-        assert found
-        return found
+        return rows.for_replicas(self._replica_spec, self.division.workers.devices)
 
     @property
     def _replica_spec(self) -> BatchSpec:
         """A batch size that is known and divides evenly stays known, as stateful layers need."""
+        peers = self.division.workers
 
-        def divide(spec: tf.TypeSpec) -> tf.TypeSpec:
-            if not _is_tensor(spec) or not spec.shape.rank:
+        def divide(spec: tf.TypeSpec) -> BatchSpec:
+            if not rows.is_tensor(spec):
                 return spec
-            rows, odd = divmod(spec.shape[0] or 0, self._workers.size * self._workers.devices)
-            return with_rows(spec, rows if rows and not odd else None)
+            size, odd = divmod(rows.known_size(spec) or 0, peers.size * peers.devices)
+            return rows.resized(spec, size if size and not odd else None)
 
-        return tf.nest.map_structure(divide, self.source.element_spec)
+        return tf.nest.map_structure(divide, self.division.spec)
 
 
 class SharedDataset(_Shared, composite.DistributedDataset):  # type: ignore[misc]
-    """A distributed dataset of the chief's batches."""
+    """A distributed dataset of a division's shares."""
+
+    seeds: random.Random | None = None
+    """The same on every worker. They keep the orders alike, however far each has read ahead in an earlier pass."""
 
     def __iter__(self) -> SharedIterator:
-        return SharedIterator(self.strategy, iter(self.source))
+        source = self.source
+        if self.seeds and tf.executing_eagerly():
+            variant = dataset_ops.reshuffled(tf.data.experimental.to_variant(source), self.seeds, in_order=True)
+            source = tf.data.experimental.from_variant(variant, source.element_spec)
+        return SharedIterator(self.division, iter(source))
 
 
 class SharedIterator(_Shared, tf.distribute.DistributedIterator, composite.CompositeTensor):  # type: ignore[misc]
-    """An iterator that gives each replica its rows of the chief's next batch."""
+    """An iterator that gives each replica its rows of the next batch."""
 
     def __iter__(self) -> SharedIterator:
         return self
@@ -105,129 +157,76 @@ class SharedIterator(_Shared, tf.distribute.DistributedIterator, composite.Compo
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def get_next(self, name: str | None = None) -> Batch:
-        return self.next_with_whole()[0] if tf.executing_eagerly() else self._next()[0]
+        return self.fetch().divided if tf.executing_eagerly() else _checked(self._next())
 
-    def next_with_whole(self) -> tuple[Batch, Batch, tf.Tensor]:
-        """This worker's parts of the next batch, the whole batch if this is the chief, and its number of rows."""
-        divided, whole, rows, size = _traced_next(self)
-        if size.numpy() > _LARGE_BATCH_BYTES:
-            _warn_of_large_batches()
-        return divided, whole, rows
+    def fetch(self) -> Fetched:
+        own = vars(self.division)  # So that the traces go when the division does.
+        fetched: Fetched = own.setdefault("traced", tf.function(SharedIterator._next, autograph=False))(self)
+        if not fetched.is_even.numpy():
+            raise ConfigError(_UNEVEN)
+        if sent := fetched.sent_bytes.numpy():
+            throughput.METER.on_rows_sent(int(sent))
+        return fetched
 
     @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
     def get_next_as_optional(self) -> tf.experimental.Optional:
-        (data, own), optional = self._receive(), tf.experimental.Optional
+        (element, headers), optional = self._read(), tf.experimental.Optional
         return tf.cond(
-            data != "",
-            lambda: optional.from_value(self._unpack(data, own)[0]),
+            headers.has_more,
+            lambda: optional.from_value(_checked(self._divide(element, headers))),
             lambda: optional.empty(self.element_spec),
         )
 
-    def _next(self) -> tuple[Batch, Batch, tf.Tensor, tf.Tensor]:
-        data, own = self._receive()
+    def _next(self) -> Fetched:
+        element, headers = self._read()
 
         def run_out() -> tf.Tensor:
-            return iter(tf.data.Dataset.from_tensors("").take(0)).get_next()
+            return iter(tf.data.Dataset.from_tensors(True).take(0)).get_next()
 
-        with self._workers.on_host():
-            data = tf.cond(data != "", lambda: data, run_out)
-        with tf.control_dependencies([data]):
-            return *self._unpack(data, own), tf.strings.length(data)
+        with self.division.workers.on_host():
+            has_more = tf.cond(headers.has_more, lambda: headers.has_more, run_out)
+        with tf.control_dependencies([has_more]):
+            return self._divide(element, headers)
 
-    def _receive(self) -> tuple[tf.Tensor, tf.experimental.Optional | None]:
-        """The other workers' rows as bytes, which are empty when the data has ended. The chief gets its batch too."""
-        if self._workers.rank:
-            return self._workers.broadcast_tensor(tf.constant("")), None
-        with self._workers.on_host():
-            own = self.source.get_next_as_optional()
-            data = tf.cond(own.has_value(), lambda: self._pack(own.get_value()), lambda: tf.constant(""))
-            return self._workers.broadcast_tensor(data), own
+    def _read(self) -> tuple[tf.experimental.Optional, _Headers]:
+        def header() -> tf.Tensor:
+            share = self.division.share(element.get_value())
+            flags = tf.cast([share.has_more, share.is_even], tf.int32)
+            return tf.concat([share.digest, flags, [rows.count(share.own)]], 0)
 
-    def _pack(self, batch: Batch) -> tf.Tensor:
-        rows = row_count(batch)
-        sent = tf.nest.map_structure(functools.partial(_slice, self._bounds(rows, 1)[0], rows), batch, self._sent_spec)
-        tensors = [rows, *tf.nest.flatten(sent, expand_composites=True)]
-        return tf.io.serialize_tensor([tf.io.serialize_tensor(part) for part in tensors if part is not None])
+        with self.division.workers.on_host():
+            element = self.source.get_next_as_optional()
+            own = tf.cond(element.has_value(), header, lambda: tf.constant([0, 0, 0, 1, 0]))
+            each = self.division.workers.gather_numbers(own)
+            are_alike, (has_more, is_even, counts) = (
+                tf.reduce_all(each[:, :2] == each[0, :2]),
+                tf.unstack(each[:, 2:], axis=1),
+            )
+            has_more = tf.where(are_alike, tf.reduce_max(has_more), has_more[0]) > 0
+            return element, _Headers(are_alike, has_more, tf.reduce_sum(counts), tf.reduce_min(is_even) > 0)
 
-    def _parse(self, data: tf.Tensor) -> tuple[tf.Tensor, Batch]:
-        parts, position = tf.io.parse_tensor(data, tf.string), itertools.count()
+    def _divide(self, element: tf.experimental.Optional, headers: _Headers) -> Fetched:
+        division, peers = self.division, self.division.workers
+        any_size = rows.resized(division.spec, None)
 
-        def parse(spec: tf.TensorSpec) -> tf.Tensor:
-            return tf.ensure_shape(tf.io.parse_tensor(parts[next(position)], spec.dtype), spec.shape)
+        def share() -> Share:
+            return division.share(element.get_value())
 
-        return parse(COUNT), tf.nest.map_structure(
-            lambda spec: tf.nest.map_structure(parse, spec, expand_composites=True) if _is_tensor(spec) else None,
-            self._sent_spec,
-        )
+        def from_chief() -> tuple[Batch, tf.Tensor, tf.Tensor]:
+            data = peers.broadcast_tensor(tf.constant("") if peers.rank else rows.pack(division.whole(share().source)))
+            batch = rows.unpack(data, any_size)
+            return division.part(batch, peers.rank), rows.count(batch), tf.strings.length(data)
 
-    def _unpack(self, data: tf.Tensor, own: tf.experimental.Optional | None) -> tuple[Batch, Batch, tf.Tensor]:
-        with self._workers.on_host():
-            if own is None:
-                (rows, batch), whole = self._parse(data), None
-                missing = self._bounds(rows, 1)[0]
-            else:
-                batch = whole = own.get_value()
-                rows, missing = row_count(batch), 0
-            parts = [
-                tf.nest.map_structure(
-                    functools.partial(_slice, start - missing, stop - missing), batch, self._replica_spec
-                )
-                for start, stop in itertools.pairwise(self._bounds(rows, self._workers.rank))
-            ]
-        per_replica = DataParallel.per_replica.get()
-        divided = tf.nest.map_structure(lambda *leaves: None if leaves[0] is None else per_replica(leaves), *parts)
-        return divided, whole, rows
-
-    def _bounds(self, rows: tf.Tensor, worker: int) -> list[tf.Tensor]:
-        """Of that worker's replicas. Rounded up, so that the first replica has a row of any batch."""
-        local, replicas = self._workers.devices, self._workers.size * self._workers.devices
-        return [(rows * (worker * local + replica) + replicas - 1) // replicas for replica in range(local + 1)]
-
-    @property
-    def _sent_spec(self) -> BatchSpec:
-        return tf.nest.map_structure(lambda spec: with_rows(spec, None), self.source.element_spec)
+        with peers.on_host():
+            own, all_rows, sent = tf.cond(
+                headers.are_alike, lambda: (share().own, headers.all_rows, tf.constant(0)), from_chief
+            )
+            ranges = (rows.bounds(rows.count(own), device, peers.devices) for device in range(peers.devices))
+            parts = [rows.cut(own, self._replica_spec, *each) for each in ranges]
+            source = None if peers.rank else share().source
+        return Fetched(rows.on_replicas(parts), all_rows, source, headers.is_even, sent)
 
 
-_traced_next = tf.function(SharedIterator._next, autograph=False)  # noqa: SLF001
-
-
-def row_count(batch: Batch) -> tf.Tensor:
-    leaf = next(leaf for leaf in tf.nest.flatten(batch) if tf.is_tensor(leaf))
-    return tf.cast(leaf.nrows() if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0], tf.int32)
-
-
-def with_rows(spec: tf.TypeSpec, rows: int | None) -> tf.TypeSpec:
-    if not (_is_tensor(spec) and spec.shape.rank):
-        return spec
-    return DataParallel.batch.of(DataParallel.unbatch.of(spec)())(rows)
-
-
-def of_one_replica(spec: BatchSpec) -> BatchSpec:
-    return tf.nest.map_structure(lambda leaf: DataParallel.value_specs.of(leaf, [leaf])[0], spec)
-
-
-def _is_tensor(spec: tf.TypeSpec) -> bool:
-    return isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec | tf.RaggedTensorSpec)
-
-
-def _slice(start: tf.Tensor, stop: tf.Tensor, leaf: tf.Tensor | None, spec: tf.TypeSpec) -> tf.Tensor | None:
-    if leaf is None:
-        return None
-    if isinstance(leaf, tf.SparseTensor):
-        others = leaf.dense_shape[1:]
-        corner, size = tf.cast([start], tf.int64), tf.cast([stop - start], tf.int64)
-        rows = tf.sparse.slice(leaf, tf.concat([corner, tf.zeros_like(others)], 0), tf.concat([size, others], 0))
-        return DataParallel.from_components.of(spec)([rows.indices, rows.values, tf.concat([size, others], 0)])
-    rows = leaf[start:stop]
-    if isinstance(leaf, tf.RaggedTensor):
-        return DataParallel.from_components.of(spec)(tf.nest.flatten(rows, expand_composites=True))
-    return tf.ensure_shape(rows, spec.shape)
-
-
-@functools.cache
-def _warn_of_large_batches() -> None:
-    logging.getLogger(__name__).warning(
-        "The chief sends over %d MB to every worker at each step. For each worker to read its own files instead, "
-        "use tfx_flock.training.dataset, or set the dataset's auto_shard_policy to FILE.",
-        _LARGE_BATCH_BYTES // 2**20,
-    )
+def _checked(fetched: Fetched) -> Batch:
+    tf.debugging.Assert(fetched.is_even, [_UNEVEN])
+    return fetched.divided

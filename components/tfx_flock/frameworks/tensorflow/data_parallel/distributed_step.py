@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterator
 
 import keras
@@ -17,9 +18,19 @@ from tfx_flock.compat.patching import patched
 from tfx_flock.errors import ConfigError
 from tfx_flock.frameworks.keras import variables
 from tfx_flock.frameworks.tensorflow import tracing
-from tfx_flock.frameworks.tensorflow.data_parallel import EXACT_VARIABLE, batches, must_be_exact, probing
-from tfx_flock.frameworks.tensorflow.data_parallel.batches import Batch, BatchSpec
+from tfx_flock.frameworks.tensorflow.data_parallel import (
+    EXACT_VARIABLE,
+    agreement,
+    batches,
+    losses,
+    must_be_exact,
+    probing,
+    rows,
+    throughput,
+    updates,
+)
 from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import Reductions, ReplicaStep
+from tfx_flock.frameworks.tensorflow.data_parallel.rows import Batch, BatchSpec
 from tfx_flock.frameworks.tensorflow.workers import StrategyWorkers
 
 StepFunction = Callable[[Batch], object]
@@ -28,6 +39,8 @@ _Prepared = Callable[[Batch, list[tf.Tensor]], object]
 _Signature = tuple[BatchSpec, list[tf.TensorSpec]]
 
 _BATCH_NORMS = (keras.layers.BatchNormalization, tf_keras.layers.BatchNormalization)
+_SYNCHRONISED = {"synchronized": True, "fused": False, DataParallel.takes_no_rows.name: lambda: False}
+_SAMPLED_ROWS = 16
 _log = logging.getLogger(__name__)
 
 _traced_next = {ends: tf.function(lambda iterator: next(iterator), autograph=False) for ends in (False, True)}
@@ -68,40 +81,85 @@ class DistributedStep:
     def __call__(self, iterator: tf.distribute.DistributedIterator, count: int) -> object:
         logs = None
         for _ in range(count):
+            began = time.monotonic()
             try:
-                if isinstance(iterator, batches.SharedIterator):
-                    batch, sample, *all_rows = iterator.next_with_whole()
-                else:
-                    batch = _traced_next[bool(DataParallel.may_end.of(iterator))](iterator)
-                    sample, all_rows = self._strategy.experimental_local_results(batch)[0], []
+                batch, all_rows, get_sample = self._fetch(iterator)
             except (tf.errors.OutOfRangeError, StopIteration):
                 if logs is None:
                     raise StopIteration from None
                 break
-            function = self._prepared((iterator.element_spec, [batches.COUNT] * len(all_rows)), sample)
+            waiting, signature = time.monotonic() - began, (iterator.element_spec, [rows.COUNT] * len(all_rows))
+            function = next((function for known, function in self._by_spec if known == signature), None)
+            if function is None or (must_be_exact() and self._model not in agreement.compared):
+                logs = self._begin(function, signature, get_sample)(batch, all_rows)
+                continue
             logs = function(batch, all_rows)
+            if all_rows and "train" in self._name():
+                throughput.METER.on_step(int(all_rows[0].numpy()), waiting, time.monotonic() - began)
         return logs
 
-    def _prepared(self, signature: _Signature, sample: Batch) -> _Prepared:
+    def _fetch(self, iterator: tf.distribute.DistributedIterator) -> tuple[Batch, list[tf.Tensor], Callable[[], Batch]]:
+        """The replicas' rows, their total number if that is known, and what gives the chief a batch to check on."""
+        if isinstance(iterator, batches.SharedIterator):
+            fetched = iterator.fetch()
+            return fetched.divided, [fetched.all_rows], lambda: iterator.division.whole(fetched.source)
+        batch = _traced_next[bool(DataParallel.may_end.of(iterator))](iterator)
+        return batch, [], lambda: self._strategy.experimental_local_results(batch)[0]
+
+    def _begin(self, function: _Prepared | None, signature: _Signature, get_sample: Callable[[], Batch]) -> _Prepared:
+        """All that comes before the first step of a fit, or the first on a new kind of batch."""
+        sample = self._shared_sample(get_sample, rows.of_one_replica(signature[0]))
+        must_compare = must_be_exact() and self._model not in agreement.compared
+        if must_compare:
+            agreement.mend_weights(self._model, self._workers)
+        if function is None:
+            function, reductions = self._prepare(signature, sample)
+        if must_compare:
+            agreement.check(self._model, self._workers, sample)
+        if (signature, function) not in self._by_spec:
+            self._check_update(reductions, signature, sample)
+            self._by_spec.append((signature, function))
+        return function
+
+    def _shared_sample(self, get_sample: Callable[[], Batch], spec: BatchSpec) -> Batch:
+        """The first rows of the chief's batch, on every worker. All of it, if its rows cannot be told apart."""
+        data, any_size = b"", rows.resized(spec, None)
+        if self._workers.rank == 0:
+            sample = tf.nest.map_structure(_as_given, get_sample())
+            has_rows = all(leaf.shape.rank for leaf in tf.nest.flatten(sample) if tf.is_tensor(leaf))
+            if has_rows and rows.are_even(sample):
+                sample = rows.cut(sample, any_size, tf.constant(0), tf.minimum(rows.count(sample), _SAMPLED_ROWS))
+            data = rows.pack(sample).numpy()
+        return rows.unpack(self._workers.all_gather_bytes(data)[0], any_size)
+
+    def _prepare(self, signature: _Signature, sample: Batch) -> tuple[_Prepared, Reductions]:
         """Traced on the dataset's shapes, not a batch's: a worker that retraced alone would wait forever."""
-        for known, function in self._by_spec:
-            if known == signature:
-                return function
         spec = signature[0]
         if self._model.run_eagerly:
             # This makes the variables that the check needs. If it fails, so will the check, which then says why.
             with contextlib.suppress(Exception), tracing.paused(self._strategy):
                 tf.function(self._make_variables, autograph=False).get_concrete_function(spec)
-            function = functools.partial(self._run, self._agree_on_reductions(spec, sample, is_needed=True))
-        else:
-            function, steps = self._trace(Reductions(), signature)
-            reductions = self._agree_on_reductions(
-                spec, sample, is_needed=any(step.has_reduced_by_hand for step in steps)
-            )
-            if reductions.sums_loss or any(reductions.is_sum.values()):
-                function, _ = self._trace(reductions, signature)
-        self._by_spec.append((signature, function))
-        return function
+            reductions = self._agree_on_reductions(spec, sample, is_needed=True)
+            return functools.partial(self._run, reductions), reductions
+        function, steps = self._trace(Reductions(), signature)
+        reductions = self._agree_on_reductions(spec, sample, is_needed=any(step.has_reduced_by_hand for step in steps))
+        if reductions.sums_loss or any(reductions.is_sum.values()):
+            function, _ = self._trace(reductions, signature)
+        return function, reductions
+
+    def _check_update(self, reductions: Reductions, signature: _Signature, sample: Batch) -> None:
+        """Keras's own steps do nothing to their gradients, so for them the check of the loss is enough."""
+        if not must_be_exact() or losses.is_builtin(self._function):
+            return
+
+        def alone(batch: Batch) -> object:
+            with self._batch_norms(**_SYNCHRONISED):
+                return self._strategy.experimental_local_results(self._on_replicas(updates.AloneStep, batch, []))[0]
+
+        spec, jointly = rows.of_one_replica(signature[0]), functools.partial(self._run, reductions, all_rows=[])
+        if difference := updates.difference(self._model, self._workers, sample, spec, alone, jointly):
+            advice = "Take the gradients with tape.gradient in the step itself, and leave summing them to the optimizer"
+            raise self._refusal(f"{difference}. {advice}")
 
     def _trace(self, reductions: Reductions, signature: _Signature) -> tuple[_Prepared, list[ReplicaStep]]:
         steps: list[ReplicaStep] = []
@@ -144,7 +202,7 @@ class DistributedStep:
         def decide() -> _Finding:
             try:
                 with tracing.paused(self._strategy):
-                    reductions = probing.find_reductions(self._probe, sample, batches.of_one_replica(spec))
+                    reductions = probing.find_reductions(self._probe, sample, rows.of_one_replica(spec))
                 return _Finding(dataclasses.replace(reductions, sums_loss=reductions.sums_loss and is_needed))
             except probing.Inexact as error:
                 return _Finding(Reductions(), str(error))
@@ -175,8 +233,7 @@ class DistributedStep:
         self, reductions: Reductions, batch: Batch, all_rows: list[tf.Tensor], steps: list[ReplicaStep] | None = None
     ) -> object:
         """`all_rows` is empty unless the whole batch was at hand to count."""
-        together = {"synchronized": True, "fused": False, DataParallel.takes_no_rows.name: lambda: False}
-        with self._batch_norms(**(together if must_be_exact() else {})):
+        with self._batch_norms(**(_SYNCHRONISED if must_be_exact() else {})):
             logs = self._on_replicas(
                 lambda data: ReplicaStep(data, reductions, *all_rows), batch, [] if steps is None else steps
             )
@@ -186,9 +243,7 @@ class DistributedStep:
 
     def _on_replicas(self, make_step: Callable[[Batch], ReplicaStep], batch: Batch, steps: list[ReplicaStep]) -> object:
         def on_replica(data: Batch) -> object:
-            data = tf.nest.map_structure(
-                lambda leaf: None if isinstance(leaf, tf.experimental.Optional) else leaf, data
-            )
+            data = tf.nest.map_structure(_as_given, data)
             steps.append(step := make_step(data))
             function = tf.autograph.experimental.do_not_convert(self._function)
             if self._autograph and not tf.executing_eagerly():
@@ -222,6 +277,10 @@ def _converted(function: StepFunction) -> StepFunction:
     enabled = type(DataParallel.conversion.get()())(DataParallel.conversion_status.get())
     converted: StepFunction = DataParallel.convert.get()(function, enabled)
     return converted
+
+
+def _as_given(leaf: object) -> object:
+    return None if isinstance(leaf, tf.experimental.Optional) else leaf
 
 
 def _is_scalar(value: object) -> bool:

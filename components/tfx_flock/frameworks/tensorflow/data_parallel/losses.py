@@ -61,10 +61,12 @@ def all_reduce(
     options: object = None,
 ) -> object:
     """A step that sums its own gradients finds that done."""
-    summed = set(map(id, step.summed_gradients))
-    if all(id(leaf) in summed for leaf in tf.nest.flatten(value)):
-        return value
-    return original(context, reduce_op, value, options)
+    leaves = tf.nest.flatten(value)
+    pending = [number for number, leaf in enumerate(leaves) if not step.is_summed(leaf)]
+    sums = original(context, reduce_op, [leaves[number] for number in pending], options) if pending else []
+    for number, total in zip(pending, sums, strict=True):
+        leaves[number] = total
+    return tf.nest.pack_sequence_as(value, leaves)
 
 
 def aggregate(

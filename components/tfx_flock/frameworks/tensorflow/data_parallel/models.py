@@ -18,7 +18,7 @@ from tfx_flock.compat.patching import patched
 from tfx_flock.errors import ConfigError
 from tfx_flock.frameworks.keras import variables
 from tfx_flock.frameworks.tensorflow import workers
-from tfx_flock.frameworks.tensorflow.data_parallel import NO_PARAMETER_SERVERS, batches
+from tfx_flock.frameworks.tensorflow.data_parallel import NO_PARAMETER_SERVERS, rows
 from tfx_flock.frameworks.tensorflow.data_parallel.distributed_step import DistributedStep, StepFunction
 
 Method = Callable[..., object]
@@ -65,7 +65,7 @@ def build_from_spec(original: Method, model: keras.Model, iterator: object = Non
     if iterator is None or not workers.spanned_by(model.distribute_strategy):
         original(model, iterator=iterator, data_batch=data_batch)
     elif not model.run_eagerly:  # Or else its losses and metrics may not be traceable.
-        spec = batches.of_one_replica(DataParallelKeras3.epoch_dataset.of(iterator).element_spec)
+        spec = rows.of_one_replica(DataParallelKeras3.epoch_dataset.of(iterator).element_spec)
         batch = tf.nest.map_structure(lambda leaf: leaf if hasattr(leaf, "shape") else None, spec)
         with contextlib.suppress(RuntimeError):  # A model with a step of its own need have no `call`.
             original(model, data_batch=batch)
@@ -86,10 +86,10 @@ def make_keras_function(original: Method, model: keras.Model, function: StepFunc
         return original(model, function)
     step = DistributedStep(model, peers, function, autograph=False)
 
-    def run(iterator: Iterator[batches.Batch]) -> object:
+    def run(iterator: Iterator[rows.Batch]) -> object:
         if not isinstance(iterator, tf.distribute.DistributedIterator):  # From `train_on_batch`.
-            rows = tf.data.Dataset.from_tensors(tf.nest.map_structure(_as_tensor, next(iterator)))
-            return step(iter(model.distribute_strategy.experimental_distribute_dataset(rows)), 1)
+            batch = tf.data.Dataset.from_tensors(tf.nest.map_structure(_as_tensor, next(iterator)))
+            return step(iter(model.distribute_strategy.experimental_distribute_dataset(batch)), 1)
         return step(iterator, model.steps_per_execution)
 
     return run

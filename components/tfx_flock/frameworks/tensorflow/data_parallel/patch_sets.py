@@ -10,13 +10,14 @@ import keras
 import tensorflow as tf
 import tf_keras
 
+from tfx_flock import cluster
 from tfx_flock.cluster import NCCL_VARIABLE, REDUCTION_VARIABLE
-from tfx_flock.compat.names import DataParallel, DataParallelKeras3
+from tfx_flock.compat.names import DataParallel, DataParallelKeras3, Tracing
 from tfx_flock.compat.patching import Patch, together, wrapping
 from tfx_flock.compat.table import Patches
 from tfx_flock.errors import ConfigError
-from tfx_flock.frameworks.tensorflow.data_parallel import batches, losses, metrics, models
-from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import in_step
+from tfx_flock.frameworks.tensorflow.data_parallel import agreement, batches, losses, metrics, models, throughput
+from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import ReplicaStep, in_step
 
 _STRATEGY = tf.distribute.MultiWorkerMirroredStrategy
 _TRAINING_CALLS = ("fit", "evaluate", "train_on_batch", "test_on_batch")
@@ -26,7 +27,10 @@ def in_tensorflow(patches: Patches) -> Patch:
     """TensorFlow's and tf_keras's. It also refuses what Keras 3 cannot do, which needs only public names."""
     checked = _TRAINING_CALLS if keras.backend.backend() == "tensorflow" else ()
     return together(
+        throughput.METER.speaking(patches.say if cluster.current().is_chief else lambda _text: None),
         wrapping(_STRATEGY, "__init__", _with_nccl),
+        Tracing.shuffle.wrapping(batches.shuffle_arrays_alike),
+        *(wrapping(library.Model, "fit", agreement.before_fit) for library in (keras, tf_keras)),
         wrapping(_STRATEGY, "experimental_distribute_dataset", batches.distribute),
         wrapping(_STRATEGY, "num_replicas_in_sync", losses.visible_replicas),
         wrapping(tf.GradientTape, "gradient", in_step(losses.gradient)),
@@ -60,6 +64,7 @@ def in_keras(_patches: Patches) -> Patch:
         wrapping(keras.Model, "predict_on_batch", models.predict_locally),
         wrapping(keras.losses.Loss, "__call__", in_step(losses.call_loss)),
         wrapping(keras.layers.Layer, "add_loss", in_step(losses.add_loss)),
+        wrapping(keras.random.SeedGenerator, "next", in_step(_own_seed)),
         names.reduce.wrapping(in_step(losses.reduce_values)),
         names.apply_mask.wrapping(in_step(losses.apply_mask)),
         names.scale.wrapping(losses.scale),
@@ -70,6 +75,12 @@ def in_keras(_patches: Patches) -> Patch:
         wrapping(keras.Model, "get_metrics_result", in_step(metrics.results)),
         metrics.in_each_class(keras.metrics.Metric, "__init__"),
     )
+
+
+def _own_seed(step: ReplicaStep, original: Callable[..., tf.Tensor], *args: object, **kwargs: object) -> tf.Tensor:
+    """Keras 3 keeps its seeds in variables, so all replicas would drop out the same units."""
+    seed = tf.convert_to_tensor(original(*args, **kwargs))
+    return tf.bitwise.bitwise_xor(seed, tf.constant([step.replica << 16, 0], seed.dtype))
 
 
 def _with_nccl(

@@ -2,7 +2,7 @@
 
 The step is run on a few rows, and on two unequal parts of them. A number that is the parts' weighted mean, or
 their sum, can be combined exactly. One that is neither, such as the root of a mean, cannot. Only the ops that
-those numbers need are run, so no variable changes.
+those numbers need are run, and any variable that they change is set back.
 
 The rows that reach a loss or a metric are checked likewise, through a number that is a sum over them unless one
 depends on another.
@@ -11,7 +11,6 @@ depends on another.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import re
 import sysconfig
@@ -23,15 +22,14 @@ from typing import TypeVar
 import keras
 import tensorflow as tf
 
-from tfx_flock.compat.names import DataParallel
-from tfx_flock.frameworks.tensorflow.data_parallel import must_be_exact
-from tfx_flock.frameworks.tensorflow.data_parallel.batches import Batch, BatchSpec, row_count, with_rows
+from tfx_flock.frameworks.tensorflow.data_parallel import must_be_exact, rehearsal, rows
 from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import (
     INPUT_GRADIENT,
     Differentiate,
     Reductions,
     ReplicaStep,
 )
+from tfx_flock.frameworks.tensorflow.data_parallel.rows import Batch, BatchSpec
 
 _T = TypeVar("_T")
 
@@ -82,8 +80,8 @@ class ProbeStep(ReplicaStep):
 
     def check_rows(self, user: str, arguments: object) -> None:
         tensors = (leaf for leaf in tf.nest.flatten(arguments) if isinstance(leaf, tf.Tensor) and leaf.shape.rank)
-        for rows in (leaf for leaf in tensors if leaf.dtype.is_numeric and self.is_local(leaf)):
-            name, size = self._name(f"{_ROWS} {user}"), tf.abs(tf.cast(rows, tf.float64))
+        for tensor in (leaf for leaf in tensors if leaf.dtype.is_numeric and self.is_local(leaf)):
+            name, size = self._name(f"{_ROWS} {user}"), tf.abs(tf.cast(tensor, tf.float64))
             self.numbers[name], self.places[name] = tf.reduce_sum(tf.math.log1p(size) * size), _place_in_user_code()
 
     def settled(self, value: tf.Tensor) -> tf.Tensor:
@@ -102,7 +100,7 @@ class ProbeStep(ReplicaStep):
     def gradients(self, differentiate: Differentiate, target: object, sources: object) -> object:
         self.combine(_GRADIENT, sum(tf.reduce_sum(tf.cast(part, tf.float32)) for part in tf.nest.flatten(target)))
         zeros = tf.nest.map_structure(lambda source: tf.zeros(source.shape, source.dtype), sources)
-        self.summed_gradients += tf.nest.flatten(zeros)
+        self.summed_gradients += map(self._mark, tf.nest.flatten(zeros))
         return zeros
 
     def _gather(self, rows: tf.Tensor) -> tf.Tensor:
@@ -115,12 +113,12 @@ def find_reductions(trace: Trace, batch: Batch, spec: BatchSpec) -> Reductions:
     Raises:
         Inexact: unless the user has accepted that.
     """
-    if not (count := int(row_count(batch))):
+    if not (count := int(rows.count(batch))):
         return Reductions()
-    count, rows = min(max(count, 3), _MAX_ROWS), tf.data.Dataset.from_tensor_slices(batch).repeat()
+    count = min(max(count, 3), _MAX_ROWS)
 
     def numbers(runner: _Runner, start: int, stop: int) -> Numbers:
-        return runner.run(next(iter(rows.skip(start).batch(stop - start))))
+        return runner.run(rows.some(batch, start, stop))
 
     alone, misfits = _Runner(trace, Reductions(), spec), []
     try:
@@ -130,11 +128,12 @@ def find_reductions(trace: Trace, batch: Batch, spec: BatchSpec) -> Reductions:
         for runner in (alone, _Runner(trace, Reductions(sums_loss=True), spec)):
             cuts = {cut / count: (numbers(runner, 0, cut), numbers(runner, cut, count)) for cut in {1, count * 2 // 3}}
             reductions, misfit = _fit(wanted, cuts, runner.reductions.sums_loss, alone.tolerance)
+            reductions.summed_twice.extend(runner.summed_twice)
             if misfit is None:
                 return reductions
             misfits.append((reductions, misfit))
     except _WrittenForReplicas:
-        return Reductions(sums_loss=True)
+        return Reductions(sums_loss=True, summed_twice=alone.summed_twice)
     # A misfit in a log says less about how the step was written than one in its loss.
     reductions, misfit = min(misfits, key=lambda pair: (pair[1].startswith(_GRADIENT), not pair[0].sums_loss))
     if must_be_exact():
@@ -223,20 +222,23 @@ class _Runner:
         self.reductions, self._trace, self._spec = reductions, trace, spec
         self._functions: dict[int | None, tf.types.experimental.ConcreteFunction] = {}
         self.places: dict[str, str] = {}
+        self.summed_twice: list[str] = []
+        self._changed: list[tf.Variable] = []
         self.tolerance = 1e-3
 
     def run(self, batch: Batch) -> Numbers:
         if not self._functions:
             with contextlib.suppress(Exception):  # The step may need to know its batch's size.
                 self._functions[None] = self._build(None)
-        rows = None if None in self._functions else int(row_count(batch))
-        if rows not in self._functions:
-            self._functions[rows] = self._build(rows)
+        size = None if None in self._functions else int(rows.count(batch))
+        if size not in self._functions:
+            self._functions[size] = self._build(size)
         tensors = [part for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
-        return {name: float(value) for name, value in self._functions[rows](*tensors).items()}
+        with rehearsal.set_back(self._changed):
+            return {name: float(value) for name, value in self._functions[size](*tensors).items()}
 
-    def _build(self, rows: int | None) -> tf.types.experimental.ConcreteFunction:
-        spec = tf.nest.map_structure(lambda leaf: with_rows(leaf, rows), self._spec)
+    def _build(self, size: int | None) -> tf.types.experimental.ConcreteFunction:
+        spec = rows.resized(self._spec, size)
         flat = [part for leaf in tf.nest.flatten(spec) if hasattr(leaf, "shape") for part in _components(leaf)]
         probes: list[ProbeStep] = []
 
@@ -255,54 +257,18 @@ class _Runner:
                 spec,
             )
             graph.name = "check"  # tf_keras takes a "wrapped_function" for TensorFlow 1 code.
-            callback = functools.partial(_make_deterministic, graph)
-            DataParallel.add_op_callback.get()(callback)
-            try:
-                with tf.variable_creator_scope(_refuse_variable):
-                    self._trace(make_probe, batch)
-            finally:
-                DataParallel.remove_op_callback.get()(callback)
+            with rehearsal.tracing(for_zeros=_STAND_IN):
+                self._trace(make_probe, batch)
 
         wrapped = tf.compat.v1.wrap_function(trace, flat)
-        self.places = probes[0].places
+        self.places, self.summed_twice = probes[0].places, probes[0].summed_twice
         function = wrapped.prune(wrapped.graph.inputs[: len(flat)], probes[0].numbers)
-        operations = function.graph.get_operations()
-        if any(operation.type.startswith("Collective") for operation in operations):
+        self._changed += rehearsal.changed_by(function.graph, wrapped.graph.variables)
+        if rehearsal.reaches_peers(function.graph):
             raise _WrittenForReplicas
-        if any(out.dtype in (tf.float16, tf.bfloat16) for operation in operations for out in operation.outputs):
+        if rehearsal.has_half_precision(function.graph):
             self.tolerance = 3e-2
         return function
-
-
-def _refuse_variable(_create: object, **options: object) -> None:
-    """The other workers would have to make it too."""
-    raise ValueError(f"It makes the variable {options.get('name')!r} anew.")
-
-
-def _make_deterministic(
-    root: tf.Graph,
-    kind: str,
-    inputs: list[tf.Tensor],
-    _attrs: object,
-    outputs: list[tf.Tensor],
-    graph: tf.Graph = None,
-    **_: object,
-) -> list[tf.Tensor] | None:
-    """Gives every row the same random numbers, and no weight the value 0, at which a mean equals a sum."""
-    while getattr(graph, "is_control_flow_graph", False):
-        graph = graph.outer_graph
-    if graph is not root or len(outputs) != 1:  # A nested function's trace outlives this one.
-        return None
-    (output,) = outputs
-    if kind in ("RandomShuffle", "StatelessShuffle"):
-        return [inputs[0]]
-    if kind == "ReadVariableOp" and output.dtype.is_floating:
-        return [tf.where(tf.equal(output, 0), tf.cast(_STAND_IN, output.dtype), output)]
-    if re.fullmatch(r"(Stateless)?RandomUniformInt(V2)?", kind):
-        return [tf.zeros_like(output) + inputs[-2]]
-    if re.search(r"Random(Uniform|Normal|StandardNormal|Gamma|Poisson|Binomial)|TruncatedNormal|Multinomial", kind):
-        return [tf.zeros_like(output) + tf.cast(0.9, output.dtype)]
-    return None
 
 
 def _components(spec: tf.TypeSpec) -> list[tf.TensorSpec]:

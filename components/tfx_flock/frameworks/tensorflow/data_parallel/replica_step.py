@@ -1,6 +1,6 @@
 """The arithmetic by which one replica's numbers become those of the whole batch.
 
-Keras's losses and metrics are made to give the whole batch's value outright. tf.Tensor other number that a step
+Keras's losses and metrics are made to give the whole batch's value outright. Any other number that a step
 reduces from its own rows is either a mean or a sum over them, and a `Reductions` says which.
 """
 
@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from tfx_flock.compat.names import DataParallel
 from tfx_flock.compat.patching import patched
-from tfx_flock.frameworks.tensorflow.data_parallel.batches import Batch, row_count
+from tfx_flock.frameworks.tensorflow.data_parallel.rows import Batch, count
 
 _T = TypeVar("_T")
 Differentiate = Callable[[object], object]
@@ -38,6 +38,8 @@ class Reductions:
     sums_loss: bool = False
     is_sum: dict[str, bool] = field(default_factory=dict)
     """For each number that the step has reduced by hand, by its name in `ReplicaStep.combine`."""
+    summed_twice: list[str] = field(default_factory=list)
+    """The names of the gradients that the step sums itself, for an eager step, which has no graph to show that."""
 
 
 class ReplicaStep:
@@ -51,9 +53,9 @@ class ReplicaStep:
         """`all_rows` counts the whole batch's. Where it is not known, finding it out costs a message."""
         self._context = tf.distribute.get_replica_context()
         self.replicas: int = self._context.num_replicas_in_sync
-        self._replica = int(tf.get_static_value(self._context.replica_id_in_sync_group))
+        self.replica = int(tf.get_static_value(self._context.replica_id_in_sync_group))
         self.graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        self._reductions, self._rows = reductions, row_count(data)
+        self._reductions, self._rows = reductions, count(data)
         self._known_rows = next(leaf for leaf in tf.nest.flatten(data) if tf.is_tensor(leaf)).shape[:1]
         self._inputs = {id(part) for part in tf.nest.flatten(data, expand_composites=True)}
         self._whole: dict[int, tf.Tensor] = {}
@@ -62,9 +64,10 @@ class ReplicaStep:
         self.totals: dict[int, tf.Tensor] = {}
         """Of the metrics' variables, by id, while all their results are being read."""
         self.is_suspended = self.is_on_whole_batch = False
-        self.is_first_here = self._replica % len(self._context.strategy.extended.worker_devices) == 0
+        self.is_first_here = self.replica % len(self._context.strategy.extended.worker_devices) == 0
         self.visible_replicas = self.replicas if reductions.sums_loss else 1
         self.summed_gradients: list[tf.Tensor] = []
+        self.summed_twice: list[str] = []
         self.has_reduced_by_hand = False
 
     @classmethod
@@ -110,6 +113,17 @@ class ReplicaStep:
                 seen.add(tensor.op)
                 pending += [] if is_summed(tensor.op) else tensor.op.inputs
         return False
+
+    def is_summed(self, value: object) -> bool:
+        """Whether a value that the step is about to sum is made of gradients that are the whole batch's already."""
+        name = self._name(f"sum after {len(self.summed_gradients)} gradients")
+        gradients = {id(part) for part in tf.nest.flatten(self.summed_gradients, expand_composites=True)}
+        parts = [part for part in tf.nest.flatten(value, expand_composites=True) if tf.is_tensor(part)]
+        if self.graph is None:
+            return name in self._reductions.summed_twice or all(id(part) in gradients for part in parts)
+        if found := _depends_on(parts, gradients) and not self.is_local(value):
+            self.summed_twice.append(name)
+        return found
 
     def check_rows(self, user: str, arguments: object) -> None:
         """These go to a loss or a metric, and each of their rows should depend on no other."""
@@ -217,7 +231,7 @@ class ReplicaStep:
             return self.combine("argument", rows)
         # A sum of arrays that are zero outside each replica's own rows. Shorter sequences are padded.
         wide = tf.float32 if rows.dtype.is_floating and rows.dtype.size <= 4 else tf.float64
-        replica, shape = self._replica, tf.shape(rows)
+        replica, shape = self.replica, tf.shape(rows)
         shapes = tf.cast(
             self.all_reduce(tf.one_hot(replica, self.replicas, dtype=tf.float64)[:, None] * tf.cast(shape, tf.float64)),
             tf.int32,
@@ -244,6 +258,17 @@ def in_step(replacement: Callable[..., _T]) -> Callable[..., _T]:
 def can_gather(arguments: object) -> bool:
     tensors = (leaf for leaf in tf.nest.flatten(arguments) if tf.is_tensor(leaf))
     return all(isinstance(leaf, tf.Tensor) and leaf.dtype != tf.string for leaf in tensors)
+
+
+def _depends_on(tensors: list[tf.Tensor], sources: set[int]) -> bool:
+    pending, seen = list(tensors), set()
+    while pending and sources:
+        if id(tensor := pending.pop()) in sources:
+            return True
+        if tf.is_symbolic_tensor(tensor) and tensor.op not in seen:
+            seen.add(tensor.op)
+            pending += tensor.op.inputs
+    return False
 
 
 def _zero_unless(condition: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
