@@ -15,7 +15,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, measures, preemption, real_search, resuming, step_time
+from benchmarks import buckets, measures, preemption, real_search, resuming, scaling, step_time
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -31,6 +31,11 @@ def share(medians, name):
 
 def further(medians, kind):
     return (medians[f"{kind}_{buckets.MANY}"] - medians[f"{kind}_2"]) / (buckets.MANY - 2)
+
+
+def beside_plain(medians, side, job):
+    time, size = (medians[f"{side} {job} {unit}"] / medians[f"plain {job} {unit}"] for unit in ("ms", "KB"))
+    return f"{side} {time:.2f}x and {size:.2f}x"
 
 
 # For each measure, from the medians: (title, ours, peer).
@@ -116,6 +121,23 @@ ROWS = {
         (title, f"{m[name]:.2f} ms ({m[name] / m['by_hand']:.2f}x)", f"By hand {m['by_hand']:.2f} ms")
         for name, title in (("ours", "Two-worker training step"), ("inexact", "The same, with `TFX_FLOCK_EXACT=0`"))
     ],
+    "slow_links": lambda m: [
+        (
+            f"Time and bytes of a step on slow links: {kind}, {size} workers",
+            "; ".join(beside_plain(m, side, f"{size} {kind}") for side in scaling.KERASES),
+            f"Plain strategy {m[f'plain {size} {kind} ms']:.0f} ms, {m[f'plain {size} {kind} KB']:.0f} KB",
+        )
+        for kind in scaling.COMPARED
+        for size in (2, 4)
+    ],
+    "speed_up": lambda m: [
+        (
+            f"Examples a second on slow links, 4 workers against 1, bound by {kind}",
+            "; ".join(f"{side} {m[f'{side} 1 {kind} ms'] / m[f'{side} 4 {kind} ms']:.2f}x" for side in scaling.KERASES),
+            "",
+        )
+        for kind in scaling.BOUND
+    ],
     "repeated": lambda m: [
         (
             "Steps repeated, with a pre-emption and its notice every minute",
@@ -195,7 +217,7 @@ def main():
     for name in arguments.names or ROWS:
         measure = next(
             getattr(module, name)
-            for module in (measures, preemption, buckets, real_search, resuming, step_time)
+            for module in (measures, preemption, buckets, real_search, resuming, scaling, step_time)
             if hasattr(module, name)
         )
         samples = measure() if name == "real_search" else [measure() for _ in range(arguments.repeats)]

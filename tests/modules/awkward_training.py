@@ -72,6 +72,78 @@ def decorated_step_that_sums_its_own_gradients(K, strategy):
     return fitted(K, strategy, Decorated)
 
 
+def summing(K, change):
+    class Summing(K.Model):
+        def train_step(self, data):
+            replicas = tf.distribute.get_replica_context()
+            with tf.GradientTape() as tape:
+                loss = tf.nn.compute_average_loss(tf.square(data[1] - self(data[0]))[:, 0], global_batch_size=BATCH)
+            gradients = replicas.all_reduce("SUM", list(map(change, tape.gradient(loss, self.weights))))
+            self.optimizer.apply_gradients(zip([tf.cast(each, tf.float32) for each in gradients], self.weights))  # noqa: B905
+            return {"own": loss}
+
+    return Summing
+
+
+def casting_before_its_own_sum(K, strategy):
+    return fitted(K, strategy, summing(K, lambda gradient: tf.cast(gradient, tf.float64)))
+
+
+def clipping_before_its_own_sum(K, strategy):
+    return fitted(K, strategy, summing(K, lambda gradient: tf.clip_by_value(gradient, -0.01, 0.01)))
+
+
+def rank(strategy):
+    return int(strategy.num_replicas_in_sync > 1 and strategy.cluster_resolver.task_type == "worker")
+
+
+def statistics_of_each_worker(K, strategy):
+    def scaling():
+        (layer := K.layers.Normalization(name="scaling")).adapt(X * (1 + rank(strategy)))
+        return [layer]
+
+    return fitted(K, strategy, layers=scaling)
+
+
+def vocabulary_of_each_worker(K, strategy):
+    def lookup():
+        words = K.layers.IntegerLookup(vocabulary=[1, 2 + rank(strategy)], output_mode="count", name="words")
+        return [K.layers.Discretization([0.0, 1.0]), words]
+
+    return fitted(K, strategy, layers=lookup)
+
+
+def constant_of_each_worker(K, strategy):
+    return fitted(K, strategy, layers=lambda: [K.layers.Rescaling(1.0 + rank(strategy), name="factor")])
+
+
+def parts_of_different_lengths(K, strategy):
+    class OnGraphs(K.Model):
+        def call(self, graphs):
+            return self.layer(tf.math.segment_sum(*graphs))
+
+    with strategy.scope():
+        model = OnGraphs()
+        model.layer = dense(K, 1)
+        model.compile("sgd", "mse")
+    return model.fit(tf.data.Dataset.from_tensors(((X[:8], np.arange(8) // 2), Y[:4])), verbose=0).history
+
+
+def ragged_rows_and_one_left_over(K, strategy):
+    class Bags(K.Model):
+        def call(self, words):
+            return self.layer(tf.reduce_sum(tf.gather(X, words), 1))
+
+    with strategy.scope():
+        model = Bags()
+        model.layer = dense(K, 1)
+        model.layer.build((None, 3))
+        model.built = True
+        model.compile("sgd", "mse")
+    words = tf.data.Dataset.range(5).map(lambda n: (tf.range(n + 1), tf.gather(Y, n)))
+    return model.fit(words.ragged_batch(4), epochs=2, verbose=0).history
+
+
 def going_on_after_a_failed_step(K, strategy):
     """The failure races with the gradients' message, so it is repeated."""
 
@@ -219,8 +291,7 @@ def damaged_data(K, strategy):
 
 
 def divided_by_hand(K, strategy):
-    index = int(strategy.cluster_resolver.task_type == "worker")
-    return fitted(K, strategy, data=rows((X, Y)).shard(2, index).batch(BATCH))
+    return fitted(K, strategy, data=rows((X, Y)).shard(2, rank(strategy)).batch(BATCH))
 
 
 def run_fn(fn_args):

@@ -1,5 +1,6 @@
 """What a draw of combinations does not reach: the rows that workers use, and code that is awkward to divide."""
 
+import itertools
 import re
 
 import pytest
@@ -16,6 +17,9 @@ AWKWARD = [
     "noise_that_does_not_matter",
     "penalty_that_starts_at_zero",
     "decorated_step_that_sums_its_own_gradients",
+    "casting_before_its_own_sum",
+    "statistics_of_each_worker",
+    "ragged_rows_and_one_left_over",
     "going_on_after_a_failed_step",
     "gradient_penalty",
     "numpy_in_an_eager_metric",
@@ -32,17 +36,41 @@ INEXACT = {
     "logged_maximum": f"the logged value 'largest'.*{NO_SUM}",
     "contrastive_keras_loss": "the rows given to the loss.*depend on each other",
     "weight_set_from_rows": "centre.* from its worker's rows alone",
+    "clipping_before_its_own_sum": "the gradient of .* in one process",
+    "vocabulary_of_each_worker": "the lookup table of the layer 'words'",
+    "constant_of_each_worker": "their answers to the same rows, and the constants of the layer 'factor'",
+    "parts_of_different_lengths": "cannot be told apart.*distribute_datasets_from_function",
 }
+
+
+def write_shards(step, bounds):
+    write_examples(step.root / "examples", range(96))
+    first = step.root / "examples/Split-train/data.gz"
+    records = list(tf.data.TFRecordDataset(str(first), "GZIP").as_numpy_iterator())
+    first.unlink()
+    for start, stop in itertools.pairwise(bounds):
+        with tf.io.TFRecordWriter(str(first.with_name(f"from-{start}.gz")), "GZIP") as writer:
+            for record in records[start:stop]:
+                writer.write(record)
+
+
+def test_each_worker_reads_a_part_and_no_rows_are_sent(step, capfd):
+    write_shards(step, range(0, 97, 24))
+    step.train("own_rows", Replicas(workers=2))
+
+    uses, output = step.result(), "".join(capfd.readouterr())
+    assert uses == dict.fromkeys(uses, pytest.approx([1] * 96, abs=1e-4))
+    # A few rows are read again for the checks.
+    assert max(each["rows"] for name in uses for each in step.noted(name)) <= 48 + 24
+    first, second = step.noted("draws")
+    assert (first["split"], first["sample"]) == (second["split"], second["sample"])
+    assert re.search(r"train on [\d,]+ examples a second, and wait for input \d+%", output)
+    assert "the chief sends" not in output
 
 
 @pytest.mark.parametrize("keras", KERASES)
 def test_an_epoch_uses_each_row_once(step, keras):
-    write_examples(step.root / "examples", range(96))
-    records = list(tf.data.TFRecordDataset(str(step.root / "examples/Split-train/data.gz"), "GZIP").as_numpy_iterator())
-    for name, shard in {"data.gz": records[:70], "more.gz": records[70:90], "rest.gz": records[90:]}.items():
-        with tf.io.TFRecordWriter(str(step.root / "examples/Split-train" / name), "GZIP") as writer:
-            for record in shard:
-                writer.write(record)
+    write_shards(step, [0, 70, 90, 96])
     step.train("row_counts", Replicas(workers=2), keras=keras)
 
     uses = step.result()
@@ -91,3 +119,13 @@ def test_a_group_is_pruned_inside_an_epoch_as_one(step):
     assert len({noted["steps"] for noted in step.noted("fit")}) == 2
     step.execution = 2
     assert pruned == step.tune("long_epoch", 1, Search(workers_per_trial=2), rates=RATES[:1], **config)
+
+
+def test_a_search_s_workers_hold_out_the_same_rows(step):
+    step.tune("own_split", 2)
+    assert len({str(each["held_out"]) for each in step.noted("split")}) == 1
+    first_weights = [each["weights"] for each in step.noted("trial")]
+    assert len(set(first_weights)) == len(first_weights) == 4
+    step.execution = 2
+    with pytest.raises(JobError, match="other data for 'validation_data' in this worker"):
+        step.tune("own_split", 2, own_generator=True)

@@ -60,6 +60,21 @@ class Batches(keras.utils.PyDataset):
         return X[number::4], Y[number::4] * (self.sign if number else 1)
 
 
+class FromFile(Batches):
+    def __init__(self, path):
+        super().__init__(1)
+        self.path, self.stored = path, np.load(path)
+
+    def __getitem__(self, number):
+        return X[number::4], np.load(self.path)["y"][number::4]
+
+
+def stored(job, year):
+    (folder := job.store.folder.parent / f"202{year}").mkdir(exist_ok=True)
+    np.savez(folder / "rows.npz", y=Y * year)
+    return folder / "rows.npz"
+
+
 def looking_up(words):
     lookup = keras.layers.StringLookup(vocabulary=words)
     return rows().batch(4).map(lambda x, y: (x * tf.cast(lookup("a"), tf.float32), y))
@@ -78,6 +93,7 @@ VARIANTS = {
     "the seed of the order": lambda job, n: fit(job, line(), rows().shuffle(16, seed=n).batch(4)),
     "which label has which row": lambda job, n: fit(job, line(), X, y=np.roll(Y, n), batch_size=4, shuffle=False),
     "an attribute of Python data": lambda job, n: fit(job, line(), Batches(n), shuffle=False),
+    "the file of Python data": lambda job, n: fit(job, line(), FromFile(stored(job, n)), shuffle=False),
 }
 
 
@@ -184,16 +200,32 @@ def test_a_checkpoint_that_cannot_be_read_gives_way_to_an_older_one(tmp_path, da
     assert "one of its checkpoints cannot be used" in job.output
 
 
-def test_rows_that_are_split_off_in_no_seeded_order_are_trained_on_again(tmp_path):
-    job = Job(tmp_path, {9: "kill"})
-    job.run(lambda: fit(job, line(), rows().repeat(2).shuffle(32, reshuffle_each_iteration=False).take(16).batch(4)))
-    assert job.steps == 9 + 12
-    assert "split off after a shuffle with no seed" in job.output
+SPLITS = {
+    "once": lambda numbers: numbers.shuffle(999, reshuffle_each_iteration=False),
+    "cached": lambda numbers: numbers.shuffle(999).cache(),
+}
 
 
-@pytest.mark.parametrize(("count", "steps"), [(9, 9 + 12), (999, 13)])
-def test_what_is_adapted_in_no_seeded_order_resumes_only_if_it_is_the_same(tmp_path, count, steps):
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("is_same", [True, False])
+def test_rows_that_are_split_off_with_no_seed_resume_only_if_they_are_the_same(tmp_path, split, is_same):
     def train():
+        if not is_same and job.starts == 1:
+            rows().shuffle(16)
+        mixed = SPLITS[split](rows().repeat(2))
+        order.append([y.tolist() for _, y in mixed.as_numpy_iterator()])
+        fit(job, line(), mixed.take(16).batch(4))
+
+    job, order = Job(tmp_path, {9: "kill"}), []
+    job.run(train)
+    assert (order[0] == order[1], job.steps) == (is_same, 13 if is_same else 9 + 12)
+
+
+@pytest.mark.parametrize(("count", "is_same", "steps"), [(9, True, 13), (9, False, 9 + 12), (999, False, 13)])
+def test_what_is_adapted_in_no_seeded_order_resumes_only_if_it_is_the_same(tmp_path, count, is_same, steps):
+    def train():
+        if not is_same and job.starts == 1:
+            rows().shuffle(16)
         numbers = tf.data.Dataset.range(999, output_type=tf.float32).shuffle(999).take(count).batch(9)
         (scaling := keras.layers.Normalization(axis=None)).adapt(numbers)
         model = keras.Sequential([keras.Input((2,)), scaling, keras.layers.Dense(1)])

@@ -86,6 +86,7 @@ def test_unseeded_data_resumes_and_is_not_read_again(tmp_path, replay, kind):
 ORDERED = {
     "unknown length": lambda: rows().filter(lambda x, _: x[0] > -2).shuffle(16, seed=1).batch(1),
     "cached": lambda: rows().cache().shuffle(16, seed=1).batch(1),
+    "mixed": lambda: tf.data.Dataset.sample_from_datasets([rows().take(1), rows().skip(1)], seed=1).batch(1),
     "seeded noise": lambda: rows().batch(1).map(lambda x, y: (x + tf.random.normal([2], seed=1) / 9, y)),
 }
 
@@ -96,6 +97,7 @@ ORDERED = {
         ("unknown length", keras, 2),
         ("unknown length", tf_keras, 1),
         ("cached", tf_keras, 3),
+        ("mixed", keras, 1),
         ("seeded noise", keras, 1),
     ],
 )
@@ -109,6 +111,16 @@ def test_ordered_data_is_found_exactly(tmp_path, kind, K, together):
     job = Job(tmp_path, {calls + 4: "notice", 3 * calls + 1: "kill"})
     assert job.calmly(train) == job.run(train)
     assert job.steps == job.calm_steps + 1
+
+
+def test_a_callback_that_reads_the_shuffled_data_makes_the_fit_run_again(tmp_path):
+    def train():
+        data = rows().shuffle(16, seed=1).batch(4)
+        return fit(job, line(), data, [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: next(iter(data)))])
+
+    job = Job(tmp_path, {9: "kill"})
+    assert job.calmly(train) == job.run(train)
+    assert "nothing shows how often it has been read" in job.output
 
 
 def test_a_fit_that_keeps_losing_more_than_it_gains_gives_up_its_order(tmp_path, monkeypatch, replay):

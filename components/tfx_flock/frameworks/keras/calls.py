@@ -11,6 +11,8 @@ from tfx_flock.recovery import call_site
 from tfx_flock.recovery.checkpointer import Checkpointer
 from tfx_flock.recovery.fingerprint import Fingerprint, digest
 
+_OPEN_MODULES = ("builtins", "collections", "datetime", "numpy", "pathlib", "types")
+
 
 class Call:
     """One call. A restarted run may skip calls, so its name has its place in the code and in the loops around it.
@@ -22,7 +24,7 @@ class Call:
         site = call_site.here()
         self.title, self.workers = f"The {kind} at {site}", workers.of(model)
         in_loops = reachable.Reach({"loop": reachable.scope_of(list(map(_as_told_apart, site.loop_values)))})
-        place = digest([checkpointer.code.digest, site.lines, facts.digests_of(in_loops)])
+        place = digest([checkpointer.code.digest, site.lines, facts.digests_of(in_loops, names_inputs=True)])
         self.name = digest([place, checkpointer.count(place)])
         self.older_names = version_2.names(site, model, arguments, checkpointer) if checkpointer.has_version_2 else []
         self.facts = facts.Facts()
@@ -34,5 +36,5 @@ class Call:
 
 def _as_told_apart(value: object) -> object:
     """A library's object, such as a search's trial, may lead to much that is new in every process."""
-    is_open = variables.is_users(type(value)) or type(value).__module__ in ("builtins", "collections", "types", "numpy")
+    is_open = variables.is_users(type(value)) or type(value).__module__ in _OPEN_MODULES
     return value if is_open else type(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import inspect
 import os
 import re
@@ -73,8 +74,9 @@ class Facts:
             if not (each.is_in_metric or _COUNTS_BATCHES.search(path) or each.copies[0].dtype == tf.string):
                 self._found.sketches[f"{phrase} {path}"] = [sketch(graphs.to_array(each.value()))]
 
-    def add_values(self, reach: Reach) -> None:
-        self._found.digests |= {f"the value of {path}": text for path, text in digests_of(reach).items()}
+    def add_values(self, reach: Reach, names_inputs: bool = False) -> None:
+        found = digests_of(reach, names_inputs)
+        self._found.digests |= {f"the value of {path}": text for path, text in found.items()}
 
     def add_optimizer(self, phrase: str, optimizer: keras.Optimizer) -> None:
         with contextlib.suppress(NotImplementedError, AttributeError):
@@ -101,28 +103,33 @@ def of_data(arguments: Mapping[str, object]) -> Fingerprint:
     return found
 
 
-def digests_of(reach: Reach) -> dict[str, str]:
-    """By path. Of a value that is not plain, only the kind counts: what it holds has paths of its own."""
-    slots = ((".".join(key), slot) for key, slot in reach.slots.items())
+def digests_of(reach: Reach, names_inputs: bool) -> dict[str, str]:
+    """By path. Of a value that is not plain, only the kind counts: what it holds has paths of its own.
+
+    With `names_inputs`, a path or a date may say what to train on, and so it counts.
+    """
     return {
-        path: digest(_lasting(slot.value) if slot.kind is Kind.PLAIN else _kind(slot.value)) for path, slot in slots
+        ".".join(key): digest(_lasting(slot.value, names_inputs) if slot.kind is Kind.PLAIN else _kind(slot.value))
+        for key, slot in reach.slots.items()
     }
 
 
-def _lasting(value: object) -> object:
+def _lasting(value: object, names_inputs: bool = False) -> object:
     """A value as JSON, without what is new in every process."""
     if isinstance(value, float | np.floating):
         # Rounded, as the same rows in another order give slightly different sums.
         return None if _is_time(float(value)) else f"{value:.4g}"
     if isinstance(value, int | np.integer):
         return None if value == os.getpid() or _is_time(int(value)) else int(value)
+    if names_inputs and isinstance(value, str | bytes | os.PathLike | datetime.datetime):
+        return graphs.without_temporary_names(value).hex()
     if isinstance(value, str):
         return None if _OF_ONE_PROCESS.search(value) else value
     if datasets.is_array(value):
         return contents.of_arrays([value])
     if not isinstance(value, list | tuple | deque | set | frozenset | dict):
         return _kind(value)
-    items = [_lasting(each) for each in (value.items() if isinstance(value, dict) else value)]
+    items = [_lasting(each, names_inputs) for each in (value.items() if isinstance(value, dict) else value)]
     return sorted(items, key=str) if isinstance(value, set | frozenset) or len(items) > _LONGEST_ORDERED else items
 
 

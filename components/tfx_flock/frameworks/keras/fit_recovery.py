@@ -165,7 +165,7 @@ class FitRecovery:
         self.call = Call("fit", self._model, given, self._checkpointer)
         self.call.facts.add_arguments(given)
         sources = {name: datasets.python_sources(given.get(name)) for name in ("x", "validation_data")}
-        self.call.facts.add_values(reachable.of_parts(sources))
+        self.call.facts.add_values(reachable.of_parts(sources), names_inputs=True)
         if checkpoint := self._checkpointer.open(self.call):
             self._checkpoint, self._saved = checkpoint, cast(FitPart, checkpoint.record.fit)
             dataset_ops.reshuffle([given.get("x")], random.Random(checkpoint.record.token))

@@ -100,6 +100,8 @@ def of_parts(parts: Mapping[str, object], leaving_out: Iterable[object] = ()) ->
 
 
 def kind_of(value: object) -> Kind:
+    if variables.hides_its_class(value):
+        return Kind.STATELESS
     with contextlib.suppress(values.NotPlain):
         values.encode(value, lambda _: "")
         return Kind.PLAIN

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from tfx_flock.frameworks.keras import reachable, variables
 from tfx_flock.frameworks.keras.python_state import Comparison
@@ -41,11 +41,14 @@ class Sharing:
     def of_data(self) -> Reach:
         return Reach({"data": reachable.scope_of(self._sources)})
 
-    def obstacle(self, comparisons: Iterable[Comparison], found: variables.VariableIndex) -> str | None:
+    def obstacle(self, comparisons: Collection[Comparison], found: variables.VariableIndex) -> str | None:
         for path, each in found.variables.items() if self._read else ():
             first = self._read.get(id(each.copies[0].handle))
             if first is not None and first != zlib.crc32(each.read()):
                 return f"its data reads the variable {path}, which changes as it trains"
+        for key, slot in (each for comparison in comparisons for each in comparison.now.slots.items()):
+            if datasets.moves_on(slot.value):
+                return f"{'.'.join(key)} is shuffled with a seed, and nothing shows how often it has been read"
         others = [("its data", self.of_data())]
         others += [("a fit in another thread", reach) for fit in self.other_fits for reach in fit.reaches()]
         for comparison in comparisons:

@@ -223,7 +223,13 @@ def _parts(thing: object, may_be_users: bool) -> Iterator[tuple[object, object]]
     elif is_holder(thing) or (may_be_users and is_users(thing.__class__)):
         repeats = (State.dependencies.name, State.dependency_names.name)  # Of what its attributes hold.
         parts = sorted(item for item in getattr(thing, "__dict__", {}).items() if item[0] not in repeats)
-    return ((name, part) for name, part in parts if not isinstance(part, str | int | float | None))
+    shown = ((name, part) for name, part in parts if not hides_its_class(part))
+    return ((name, part) for name, part in shown if not isinstance(part, str | int | float | None))
+
+
+def hides_its_class(thing: object) -> bool:
+    """Whether `isinstance` may raise for it, as for a part of what `np.load` returns."""
+    return not hasattr(thing, "__class__")
 
 
 def is_holder(thing: object) -> bool:

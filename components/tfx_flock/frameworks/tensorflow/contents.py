@@ -48,7 +48,7 @@ class ContentDigest:
         self.sketches += [each for function in functions for each in function.sketches]
         # A cache's file is no input.
         constants = [] if datasets.is_cache(part) else list(filter(graphs.has_values, datasets.constants_of(part)))
-        files = [_of_files(each.numpy()) for each in constants if each.dtype == tf.string]
+        files = [_of_files(each.numpy(), self._may_be_rounded) for each in constants if each.dtype == tf.string]
         texts = [function.text for function in functions]
         return [type(part).__name__, datasets.lasting_seeds(part), self._of_arrays(constants), files, texts]
 
@@ -71,10 +71,12 @@ def _column(given: object) -> np.ndarray:
     return np.asarray(np.frompyfunc(graphs.lasting_text, 1, 1)(array)) if is_text else array
 
 
-def _of_files(texts: np.ndarray | bytes) -> list[str]:
+def _of_files(texts: np.ndarray | bytes, skips_temporary: bool) -> list[str]:
     """The sizes and first bytes of a few of the files that they name, if they name any."""
     names, found = sorted(np.ravel(np.asarray(texts, object))), []
     for name in names[:: len(names) // _SAMPLED_FILES + 1]:
+        if skips_temporary and graphs.is_temporary(name):  # Each process may write the same records in its own way.
+            continue
         with contextlib.suppress(tf.errors.OpError, ValueError):
             if name.startswith(b"gs://") or os.path.isfile(name):
                 with tf.io.gfile.GFile(name, "rb") as file:

@@ -59,7 +59,8 @@ def python_sources(data: object) -> list[object]:
     if not isinstance(data, tf.data.Dataset):
         return [data] if runs_python(data) else []
     tokens = (node.attr["token"].s for part in parts_of(data) for node in _nodes(part) if "PyFunc" in node.op)
-    return [Datasets.python_functions.get().get(token.decode()) for token in tokens]
+    oldest_first = sorted(tokens, key=lambda token: (len(token), token))  # A graph's functions have no order.
+    return [Datasets.python_functions.get().get(token.decode()) for token in oldest_first]
 
 
 def variables_of(data: object) -> list[tf.Variable]:
@@ -133,15 +134,21 @@ def is_seeded(part: tf.data.Dataset) -> bool:
     return any(seeds_of(part))
 
 
+def moves_on(data: object) -> bool:
+    """Whether it is a dataset whose next pass has a seeded order that depends on how many came before."""
+    parts = parts_of(data) if isinstance(data, tf.data.Dataset) else ()
+    return any(is_seeded(part) and Datasets.reshuffles.of(part, False) and part.cardinality() != 1 for part in parts)
+
+
 def seeds_of(part: tf.data.Dataset) -> list[int]:
     return [int(seed.of(part, 0)) for seed in (Datasets.seed, Datasets.seed2)]
 
 
 def lasting_seeds(part: tf.data.Dataset) -> list[int]:
     """The user's, or ours where they decide an order that never changes."""
-    op = dataset_ops.maker(part)
-    if op and op.has_no_seed and op.kind == "shuffle" and not op.is_reshuffled:
-        return [int(op.arguments[name]) for name in ("seed", "seed2")]
+    ops = [dataset_ops.maker(each) for each in (parts_of(part) if is_cache(part) else [part])]
+    if ours := [op for op in ops if op and op.has_no_seed and (is_cache(part) or not op.is_reshuffled)]:
+        return [int(op.arguments[name]) for op in ours if op.kind == "shuffle" for name in ("seed", "seed2")]
     return seeds_of(part) if is_seeded(part) else []
 
 

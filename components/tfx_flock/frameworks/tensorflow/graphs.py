@@ -27,6 +27,7 @@ STAND_IN = "tfx_flock_stand_in"
 _NAMING_ATTRIBUTES = re.compile(r"_.*|.*_name|.*_key|container|token|metadata|config_proto|message")
 _REPORTS = re.compile(r"Assert|Print.*|StringFormat|.*Summary.*")
 _STAGED = re.compile(rb"^/.*/tfx-flock-staged-[0-9a-f]+/")
+_TEMPORARY = re.compile(rb"^/.*/tfx-flock-\w{8}(/[^/]+-\w{8}\b)*|/tmp\w{8}\b")
 _TABLE_TYPES = (tf.string, tf.int64, tf.int32, tf.float32, tf.float64, tf.bool)
 
 _Node: TypeAlias = tf.compat.v1.NodeDef
@@ -141,11 +142,21 @@ def digest_of_table(handle: tf.Tensor) -> str:
     return ""
 
 
-def lasting_text(value: object) -> bytes:
+def without_temporary_names(value: object) -> bytes:
     """A temporary folder has another name in each process, and that of staged inputs in each job."""
     text = value if isinstance(value, bytes) else str(value).encode(errors="replace")
-    text = _STAGED.sub(b"", text)
-    return os.path.basename(text) if text.startswith(tempfile.gettempdirb()) else text
+    return _TEMPORARY.sub(b"", _STAGED.sub(b"", text))
+
+
+def lasting_text(value: object) -> bytes:
+    """Of a temporary file, only the name counts, as its folder may have a prefix of the user's."""
+    text = without_temporary_names(value)
+    return os.path.basename(text) if is_temporary(value) else text
+
+
+def is_temporary(path: object) -> bool:
+    text = path if isinstance(path, bytes) else str(path).encode(errors="replace")
+    return text.startswith(tempfile.gettempdirb()) and not _STAGED.match(text)
 
 
 def _inputs(node: _Node) -> list[str]:

@@ -117,6 +117,8 @@ class Source:
             return False
         if self.has_order and any(map(datasets.has_seeded_functions, self._parts)):
             return False
+        if any(map(_mixes_data_that_ends, self._parts)):
+            return False
         rows = 0
         for part in self._shuffles:
             size, length = int(Datasets.buffer_size.of(part)), int(part.cardinality())
@@ -148,6 +150,12 @@ def take_batch(iterator: object) -> tuple[object, object]:
         return None, iterator
     variant = tf.data.experimental.to_variant(tf.data.Dataset.from_tensors(batch))
     return batch, iter(tf.data.experimental.from_variant(variant, iterator.element_spec))
+
+
+def _mixes_data_that_ends(part: tf.data.Dataset) -> bool:
+    """Restored after one of its inputs has ended, `sample_from_datasets` never gives another row."""
+    inputs = Datasets.inputs.of(part)()[1:] if "DirectedInterleave" in type(part).__name__ else ()
+    return any(each.cardinality() != tf.data.INFINITE_CARDINALITY for each in inputs)
 
 
 def _source_of(iterator: object) -> tf.data.Iterator:

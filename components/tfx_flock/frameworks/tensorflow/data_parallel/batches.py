@@ -69,11 +69,12 @@ def distribute(
 
 def shuffle_arrays_alike(original: Callable[..., tf.Tensor], value: tf.Tensor, **options: object) -> tf.Tensor:
     """Both Kerases shuffle arrays with a function of this name, which has no seed unless the user has set one."""
-    if tf.compat.v1.get_default_graph().__dict__.get("name") != "Dataset_map_permutation" or options.get("seed"):
+    graph = tf.compat.v1.get_default_graph()
+    if getattr(graph, "name", None) != "Dataset_map_permutation" or options.get("seed"):
         return original(value, **options)
     with tf.init_scope(), tf.device("CPU:0"):  # `tf.Variable` would be mirrored inside a scope.
         order = Tracing.plain_variable.get()([secrets.randbits(31), 0], dtype=tf.int64, trainable=False, name=_ORDER)
-    vars(tf.compat.v1.get_default_graph())[_ORDER] = order  # A graph does not keep its variables alive.
+    setattr(graph, _ORDER, order)  # A graph does not keep its variables alive.
     return tf.random.experimental.stateless_shuffle(value, order.assign_add([0, 1]))
 
 
