@@ -19,7 +19,7 @@ import keras_tuner
 import numpy as np
 import tensorflow as tf
 from tfx import v1 as tfx
-from witness import note, save_result
+from witness import note, replica_pid, save_result
 
 RANDOM = np.random.RandomState(0)
 X = RANDOM.randn(44, 3).astype("float32")
@@ -46,7 +46,7 @@ class Setting:
         time.sleep(self.config.get("seconds", 0))
         for at, name, victim in self.config.get("faults", ()):
             if at == count and victim.startswith(self.name):
-                os.kill(os.getppid() if victim.endswith("replica") else os.getpid(), getattr(signal, name))
+                os.kill(replica_pid() if victim.endswith("replica") else os.getpid(), getattr(signal, name))
                 time.sleep(0.3)
 
     def fit(self, model, *data, callbacks=(), **options):

@@ -13,7 +13,7 @@ import keras_tuner
 import numpy as np
 import tensorflow as tf
 import tf_keras
-from witness import first_time, note, save_result
+from witness import first_time, note, replica_pid, save_result
 
 from tfx_flock import cluster, training
 
@@ -43,7 +43,7 @@ def die():
 
 
 def give_notice():
-    os.kill(os.getppid(), signal.SIGTERM)
+    os.kill(replica_pid(), signal.SIGTERM)
     time.sleep(0.5)
 
 

@@ -21,6 +21,13 @@ def first_time(config, what):
     return True
 
 
+def replica_pid():
+    """This process's parent. An orphan's parent is init, which must never be signalled."""
+    parent = os.getppid()
+    assert parent != 1, "The replica has ended."
+    return parent
+
+
 def wait_for(config, what, seconds=120):
     deadline = time.monotonic() + seconds
     while not os.path.exists(os.path.join(config["notes"], what)):
