@@ -80,6 +80,7 @@ def test_checkpoints_of_version_2_resume(step, capfd):
     for file in VERSION_2.glob("*.zip"):
         (step.state / "recovery" / step.run().invocation.read().plan.lineage / file.name).upload(file)
     (step.notes / "fail-at").unlink()
+    (step.notes / "epochs").write_text("." * 8)  # The checkpoints name this file, and do not hold it.
     step.train("", properties=module)
 
     said = capfd.readouterr().err

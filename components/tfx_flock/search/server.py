@@ -33,7 +33,11 @@ async def _serve(service: Service, address: str, token: str) -> None:
             request = jsonable.decode(kind, data)
         except ValueError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"Malformed {kind.METHOD}: {str(error)[:500]}")
-        return jsonable.encode(await service.answer(request))
+        reply = await service.answer(request)
+        try:
+            return jsonable.encode(reply)
+        except ValueError as error:  # Or the worker would ask again until its patience ran out.
+            await context.abort(grpc.StatusCode.DATA_LOSS, f"Its reply is malformed: {str(error)[:500]}")
 
     handlers = {
         kind.METHOD: grpc.unary_unary_rpc_method_handler(functools.partial(handle, kind)) for kind in messages.REQUESTS

@@ -39,7 +39,7 @@ def coordinate(context: Context[SearchPlan], address: str) -> Ending:
         # The scheduler's matrices are small, and the cores belong to the workers.
         threadpoolctl.threadpool_limits(1)
         service = open_search(context, user, context.plan.settings)
-        service.data = Data(jsonable.dump(user.data_fingerprint(context)))
+        service.data = Data(jsonable.plain(jsonable.dump(user.data_fingerprint(context))))
         context.reach(Milestone.READY)
         with activity.resting(), watching_for_stop(context.run, service):
             server.serve(service, address, context.invocation.token)
