@@ -37,8 +37,8 @@ class Served:
         self.scheduler, self.address, self.published = GatedScheduler(), address, []
         self.session = open_session(folder, self.scheduler)
         self.client = Client(address, "secret", 30)
-        service = Service(self.session, lambda _: self.published.append(True))
-        self.running = ThreadPoolExecutor(1).submit(serve, service, address, "secret")
+        self.service = Service(self.session, lambda _: self.published.append(True))
+        self.running = ThreadPoolExecutor(1).submit(serve, self.service, address, "secret")
 
     def finish_the_search(self):
         self.scheduler.gate.set()
@@ -91,6 +91,14 @@ def test_bad_calls_are_refused_and_the_coordinator_stays_up(tmp_path, address):
     with pytest.raises(Refused, match="token"):
         Client(address, "wrong", 30).call(ASK)
     assert served.session.coordinator.ledger.trials["0"].result is None
+    served.finish_the_search()
+
+
+def test_a_reply_that_cannot_be_sent_is_not_asked_for_again(tmp_path, address):
+    served = Served(tmp_path, address)
+    served.service.data = messages.Data({"rows": object()})
+    with pytest.raises(Refused, match="reply is malformed"):
+        served.client.call(messages.GetData())
     served.finish_the_search()
 
 

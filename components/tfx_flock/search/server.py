@@ -35,9 +35,10 @@ async def _serve(service: Service, address: str, token: str) -> None:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"Malformed {kind.METHOD}: {str(error)[:500]}")
         reply = await service.answer(request)
         try:
-            return jsonable.encode(reply)
+            encoded = jsonable.encode(reply)
         except ValueError as error:  # Or the worker would ask again until its patience ran out.
             await context.abort(grpc.StatusCode.DATA_LOSS, f"Its reply is malformed: {str(error)[:500]}")
+        return encoded
 
     handlers = {
         kind.METHOD: grpc.unary_unary_rpc_method_handler(functools.partial(handle, kind)) for kind in messages.REQUESTS
