@@ -30,9 +30,9 @@ def run_fn(fn_args):
 
     interleaved = tf.data.Dataset.list_files(files).interleave(lambda name: tf.data.TFRecordDataset(name, "GZIP"))
     inputs = {
-        "files": interleaved.shuffle(ROWS).map(parse).batch(20),
-        "shuffled records": records().take(ROWS).shuffle(ROWS).batch(BATCH // 2).map(parse),
-        "seeded records": records().shuffle(ROWS, seed=1).map(parse).batch(19),
+        "files": interleaved.shuffle(ROWS).map(parse).batch(10),
+        "shuffled records": records().take(ROWS).shuffle(ROWS).batch(8).map(parse),
+        "seeded records": records().shuffle(ROWS, seed=1).map(parse).batch(7),
         "accessor": from_accessor(fn_args, fn_args.train_files)["x"],
     }
     uses = {}

@@ -52,7 +52,11 @@ def test_no_private_name_is_used_outside_compat():
                 and "frameworks" in file.parts
                 and re.fullmatch(r"_[a-zA-Z]\w+", str(text))
             )
-            if is_module or (is_name and text not in ("_function", "_step", "_names", "_order")) or text == "__internal__":
+            if (
+                is_module
+                or (is_name and text not in ("_function", "_step", "_names", "_order"))
+                or text == "__internal__"
+            ):
                 found.append(f"{file.name}: {text}")
     assert found == []
 

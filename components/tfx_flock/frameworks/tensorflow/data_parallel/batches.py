@@ -119,13 +119,14 @@ class _Shared(composite.Wrapper):
     @property
     def _replica_spec(self) -> BatchSpec:
         """A batch size that is known and divides evenly stays known, as stateful layers need."""
-        peers = self.division.workers
+        peers, total = self.division.workers, rows.known_size(self.division.spec)
+        size, odd = divmod(total or 0, peers.size * peers.devices)
 
         def divide(spec: tf.TypeSpec) -> BatchSpec:
             if not rows.is_tensor(spec):
                 return spec
-            size, odd = divmod(rows.known_size(spec) or 0, peers.size * peers.devices)
-            return rows.resized(spec, size if size and not odd else None)
+            # A part of another length must get as far as the refusal that explains it.
+            return rows.resized(spec, size if size and not odd and rows.known_size(spec) == total else None)
 
         return tf.nest.map_structure(divide, self.division.spec)
 
