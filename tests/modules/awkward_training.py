@@ -3,7 +3,6 @@
 import importlib
 import os
 
-import keras
 import numpy as np
 import tensorflow as tf
 from drawn_training import BATCH, X, Y, dense, rows, with_own_step
@@ -73,13 +72,13 @@ def decorated_step_that_sums_its_own_gradients(K, strategy):
     return fitted(K, strategy, Decorated)
 
 
-def summing(K, change, differentiate=lambda tape, loss, weights: tape.gradient(loss, weights)):
+def summing(K, change):
     class Summing(K.Model):
         def train_step(self, data):
             replicas = tf.distribute.get_replica_context()
             with tf.GradientTape() as tape:
                 loss = tf.nn.compute_average_loss(tf.square(data[1] - self(data[0]))[:, 0], global_batch_size=BATCH)
-            gradients = replicas.all_reduce("SUM", list(map(change, differentiate(tape, loss, self.weights))))
+            gradients = replicas.all_reduce("SUM", list(map(change, tape.gradient(loss, self.weights))))
             self.optimizer.apply_gradients(zip([tf.cast(each, tf.float32) for each in gradients], self.weights))  # noqa: B905
             return {"own": loss}
 
@@ -94,11 +93,16 @@ def clipping_before_its_own_sum(K, strategy):
     return fitted(K, strategy, summing(K, lambda gradient: tf.clip_by_value(gradient, -0.01, 0.01)))
 
 
-def clipping_gradients_from_no_tape(K, strategy):
-    def differentiate(_tape, loss, weights):
-        return tf.gradients(loss, [each.value if K is keras else each for each in weights])
+def gradients_divided_by_the_rows_at_hand(K, strategy):
+    class Dividing(K.Model):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_sum(tf.square(data[1] - self(data[0])))
+            gradients = [each / data[0].shape[0] for each in tape.gradient(loss, self.weights)]
+            self.optimizer.apply_gradients(zip(gradients, self.weights))  # noqa: B905
+            return {"own": loss}
 
-    return fitted(K, strategy, summing(K, lambda gradient: tf.clip_by_value(gradient, -0.01, 0.01), differentiate))
+    return fitted(K, strategy, Dividing, data=rows((X, Y)).batch(8, drop_remainder=True))
 
 
 def rank(strategy):

@@ -37,7 +37,7 @@ INEXACT = {
     "logged_maximum": f"the logged value 'largest'.*{NO_SUM}",
     "contrastive_keras_loss": "the rows given to the loss.*depend on each other",
     "weight_set_from_rows": "centre.* from its worker's rows alone",
-    "clipping_gradients_from_no_tape": "the gradient of .* in one process",
+    "gradients_divided_by_the_rows_at_hand": "the gradient of .* in one process",
     "vocabulary_of_each_worker": "the lookup table of the layer 'words'",
     "constant_of_each_worker": "their answers to the same rows, and the constants of the layer 'factor'",
     "parts_of_different_lengths": "cannot be told apart.*distribute_datasets_from_function",
