@@ -61,12 +61,20 @@ def test_each_worker_reads_a_part_and_no_rows_are_sent(step, capfd):
 
     uses, output = step.result(), "".join(capfd.readouterr())
     assert uses == dict.fromkeys(uses, pytest.approx([1] * 96, abs=1e-4))
-    # A few rows are read again for the checks.
-    assert max(each["rows"] for name in uses for each in step.noted(name)) <= 48 + 24
+    for replica, name in itertools.product(("chief", "worker-0"), ("files", "shuffled", "seeded")):
+        (log,) = step.root.glob(f".flock/**/logs/{replica}.log")
+        parsed = re.findall(r"\d+", " ".join(re.findall(f"parsed {name} (.*)", log.read_text())))
+        assert 40 <= len(set(parsed)) <= 48 + 30  # A few rows are read again for the checks.
     first, second = step.noted("draws")
     assert (first["split"], first["sample"]) == (second["split"], second["sample"])
     assert re.search(r"train on [\d,]+ examples a second, and wait for input \d+%", output)
     assert "the chief sends" not in output
+
+
+def test_rows_that_depend_on_each_other_are_those_of_one_process(step):
+    (stock := step.stock()).train("tangled_rows")
+    step.train("tangled_rows", Replicas(workers=2))
+    assert step.result() == stock.result()
 
 
 @pytest.mark.parametrize("keras", KERASES)

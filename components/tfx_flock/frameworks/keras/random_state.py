@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tfx_flock import jsonable
 from tfx_flock.compat.names import Keras3, Seeds, State, Tracing
-from tfx_flock.compat.patching import together, wrapping
+from tfx_flock.compat.patching import Patch, together, wrapping
 from tfx_flock.compat.table import Patches
 from tfx_flock.frameworks.tensorflow import dataset_ops
 from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import ReplicaStep
@@ -30,6 +30,8 @@ MAX_SEEDED_OPS = 10_000
 """TensorFlow keeps a kernel for each pair of seeds, for ever."""
 
 _for_unseeded = random.Random()
+_seeded_by_user: set[object] = set()
+"""Of the modules `random` and `np.random`."""
 
 
 def capture() -> JsonObject:
@@ -70,26 +72,41 @@ def seed_unseeded(text: str) -> None:
     random.seed(text)
     np.random.seed(random.getrandbits(32))
     _for_unseeded.seed(f"{text} for the unseeded")
+    _seeded_by_user.clear()
+
+
+def draw_apart(rank: int) -> random.Random:
+    """From here on, each worker draws numbers of its own from the generators that the user's code has not seeded."""
+    own = random.Random(f"{_for_unseeded.random()} {rank}")
+    for module in (random, np.random):
+        if module not in _seeded_by_user:
+            module.seed(own.getrandbits(32))
+            _seeded_by_user.discard(module)
+    return own
+
+
+def _noting_seeds(seeded: set[object]) -> Patch:
+    def note(module: object, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        seeded.add(module)
+        return original(*args, **kwargs)
+
+    setters = ((random, "seed"), (random, "setstate"), (np.random, "seed"), (np.random, "set_state"))
+    return together(*(wrapping(module, name, functools.partial(note, module)) for module, name in setters))
 
 
 @contextlib.contextmanager
 def drawing_alike(shared: str, own: str) -> Iterator[None]:
     """Inside, all processes with one `shared` draw alike. Then `own` seeds what the user's code has not seeded."""
     seeded: set[object] = set()
-
-    def note(module: object, original: Callable[..., object], *args: object, **kwargs: object) -> object:
-        seeded.add(module)
-        return original(*args, **kwargs)
-
     seed_unseeded(shared)
-    setters = ((random, "seed"), (random, "setstate"), (np.random, "seed"), (np.random, "set_state"))
-    with together(*(wrapping(module, name, functools.partial(note, module)) for module, name in setters)):
+    with _noting_seeds(seeded):
         yield
     _for_unseeded.seed(f"{own} for the unseeded")
     if random not in seeded:
         random.seed(own)
     if np.random not in seeded:
         np.random.seed(_for_unseeded.getrandbits(32))
+    _seeded_by_user.intersection_update(seeded)
     dataset_ops.reshuffle(None, _for_unseeded)
 
 
@@ -116,7 +133,8 @@ def seeding_unseeded(_patches: Patches) -> Iterator[None]:
 
     ops = (Tracing.uniform, Tracing.uniform_int, Tracing.normal, Tracing.truncated_normal, Tracing.shuffle)
     generators = (Tracing.fresh_state.wrapping(fresh_state), wrapping(np.random, "default_rng", default_rng))
-    with together(*(op.wrapping(draw) for op in ops), *generators, dataset_ops.install(_for_unseeded)):
+    others = (dataset_ops.install(_for_unseeded), _noting_seeds(_seeded_by_user))
+    with together(*(op.wrapping(draw) for op in ops), *generators, *others):
         yield
 
 

@@ -80,6 +80,8 @@ def _make(
     op = Op(kind, original, dict(signature.bind(*args, **kwargs).arguments))
     if "seed" not in op.arguments or op.arguments["seed"] or op.arguments["seed2"]:
         return op.again()
+    if "buffer_size" in op.arguments and op.arguments["buffer_size"] == 1:
+        return op.again()  # A common way to switch a shuffle off.
     if op.input is not None and tf.raw_ops.DatasetCardinality(input_dataset=op.input) == 1:
         return op.again()  # One element, such as the name of the only file, has one order.
     _ops_without_seed += 1
@@ -98,12 +100,18 @@ def chain(variant: Variant) -> Iterator[Op]:
         variant = op.input
 
 
-def reshuffled(variant: Variant, seeds: random.Random, in_order: bool = False) -> Variant:
-    """With new seeds where the order has none. With `in_order`, no op may give what happens to be ready first."""
+def reshuffled(variant: Variant, seeds: random.Random, in_order: bool = False, until: str = "") -> Variant:
+    """With new seeds where the order has none, back to an op of the kind `until`.
+
+    With `in_order`, no op may give what happens to be ready first.
+    """
     op = maker(variant)
-    if op is None or op.kind in _KEEP_ROWS:
+    if op is None or op.kind in _KEEP_ROWS or op.kind == until:
         return variant
-    changes = _new_inputs(op, lambda each: reshuffled(each, seeds, in_order))
+    is_users_order = op.is_reshuffled and not op.has_no_seed
+    if is_users_order and in_order and not _new_inputs(op, lambda each: reshuffled(each, random.Random(0))):
+        return variant  # Another shuffle with the same seed may have to keep in step with this one.
+    changes = _new_inputs(op, lambda each: reshuffled(each, seeds, in_order, until))
     if in_order and op.arguments.get("deterministic") == "false":
         changes["deterministic"] = "true"
     if op.is_reshuffled and (changes or op.has_no_seed):
@@ -111,13 +119,13 @@ def reshuffled(variant: Variant, seeds: random.Random, in_order: bool = False) -
     return op.again(**changes) if changes else variant
 
 
-def reshuffle(datasets: Iterable[object] | None, seeds: random.Random) -> None:
+def reshuffle(datasets: Iterable[object] | None, seeds: random.Random, until: str = "") -> None:
     """In place, so that they do not repeat the orders of another process. None stands for all that there are."""
     if not _ops_without_seed:
         return
     for each in gc.get_objects() if datasets is None else datasets:
         if issubclass(type(each), tf.data.Dataset) and (variant := DatasetOps.variant.of(each, None)) is not None:
-            DatasetOps.variant.set_on(each, reshuffled(variant, seeds))
+            DatasetOps.variant.set_on(each, reshuffled(variant, seeds, until=until))
 
 
 def independent(variant: Variant) -> Variant:

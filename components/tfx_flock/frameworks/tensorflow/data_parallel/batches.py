@@ -17,6 +17,7 @@ import tensorflow as tf
 from tfx_flock.compat import composite
 from tfx_flock.compat.names import DataParallel, Tracing
 from tfx_flock.errors import ConfigError
+from tfx_flock.frameworks.keras import random_state
 from tfx_flock.frameworks.tensorflow import dataset_ops, datasets, workers
 from tfx_flock.frameworks.tensorflow.data_parallel import must_be_exact, planning, rows, throughput
 from tfx_flock.frameworks.tensorflow.data_parallel.divisions import Division, Share
@@ -41,11 +42,13 @@ def distribute(
     options: tf.distribute.InputOptions | None = None,
 ) -> tf.distribute.DistributedDataset:
     peers = workers.spanned_by(strategy)
-    if not (peers and must_be_exact() and tf.executing_eagerly()):
+    if not (peers and tf.executing_eagerly()):
         return original(strategy, dataset, options)
-    is_divided_by_user = dataset.options().experimental_distribute.auto_shard_policy in (_POLICY.OFF, _POLICY.FILE)
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    if policy == _POLICY.OFF:
+        dataset_ops.reshuffle([dataset], random_state.draw_apart(peers.rank), until="shard")
     has_scalars = any(spec.shape.rank == 0 for spec in tf.nest.flatten(dataset.element_spec) if rows.is_tensor(spec))
-    if is_divided_by_user or has_scalars:
+    if policy in (_POLICY.OFF, _POLICY.FILE) or has_scalars or not must_be_exact():
         return original(strategy, dataset, options)
     shards = (part for part in datasets.parts_of(dataset) if isinstance(part, DataParallel.shard.get()))
     outline = [int(dataset.cardinality()), *(int(DataParallel.shard_index.of(shard)) for shard in shards)]
@@ -65,6 +68,26 @@ def distribute(
     shared = SharedDataset(division, division.shares(source).with_options(in_order), outline[0])
     shared.seeds = random.Random(seed)
     return shared
+
+
+def distribute_from_function(
+    original: Callable[..., tf.distribute.DistributedDataset],
+    strategy: tf.distribute.Strategy,
+    dataset_fn: Callable[[tf.distribute.InputContext], tf.data.Dataset],
+    options: tf.distribute.InputOptions | None = None,
+) -> tf.distribute.DistributedDataset:
+    """Workers that make their own datasets and draw alike would all train on the same rows."""
+    peers = workers.spanned_by(strategy)
+    if not (peers and tf.executing_eagerly()):
+        return original(strategy, dataset_fn, options)
+    seeds = random_state.draw_apart(peers.rank)
+
+    def in_own_order(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        dataset = dataset_fn(context)
+        dataset_ops.reshuffle([dataset], seeds, until="shard")
+        return dataset
+
+    return original(strategy, in_own_order, options)
 
 
 def shuffle_arrays_alike(original: Callable[..., tf.Tensor], value: tf.Tensor, **options: object) -> tf.Tensor:

@@ -163,7 +163,9 @@ class OwnBatches(OwnRows):
 
             def share(step: tf.Tensor, batch: Batch) -> Share:
                 turn = tf.cast(step, tf.int32)
-                return self._share(batch, tf.where(is_full, (turn + rank) % size, rank), records(turn), digest)
+                # Where every worker makes the same batch, a function that draws may give each another.
+                checked = tf.cond(is_full, lambda: digest, lambda: rows.digest((digest, batch)))
+                return self._share(batch, tf.where(is_full, (turn + rank) % size, rank), records(turn), checked)
 
             numbers = tf.where(is_full, rank, tf.range(tf.size(counts)))[: tf.where(is_full, 1, size)]
             batches = tf.data.Dataset.from_tensor_slices(numbers).flat_map(_as_it_is(uses))

@@ -32,6 +32,7 @@ def in_tensorflow(patches: Patches) -> Patch:
         Tracing.shuffle.wrapping(batches.shuffle_arrays_alike),
         *(wrapping(library.Model, "fit", agreement.before_fit) for library in (keras, tf_keras)),
         wrapping(_STRATEGY, "experimental_distribute_dataset", batches.distribute),
+        wrapping(_STRATEGY, "distribute_datasets_from_function", batches.distribute_from_function),
         wrapping(_STRATEGY, "num_replicas_in_sync", losses.visible_replicas),
         wrapping(tf.GradientTape, "gradient", in_step(losses.gradient)),
         wrapping(tf.distribute.ReplicaContext, "all_reduce", in_step(losses.all_reduce)),
