@@ -88,7 +88,7 @@ def folders_of_files(strategy, folder):
     lines = Dataset.from_tensor_slices(days).interleave(
         lambda day: tf.data.TextLineDataset(tf.io.matching_files(day + "/*.txt"))
     )
-    return used(strategy, lines.shuffle(100).repeat().map(first_digit).batch(20), 5).mean()
+    return used(strategy, lines.shuffle(100).repeat().map(first_digit).batch(25), 4).mean()
 
 
 def repeated_rows(strategy, dataset):
