@@ -29,9 +29,10 @@ def write_files(folder):
     for number in range(FILES):
         with tf.io.TFRecordWriter(f"{folder}/rows-{number}.gz", "GZIP") as writer:
             for _ in range(2000):
-                feature = {"x": {"float_list": {"value": draw.random(32)}}}
-                feature["words"] = {"int64_list": {"value": draw.integers(WORDS, size=8)}}
-                writer.write(tf.train.Example(features={"feature": feature}).SerializeToString())
+                example = tf.train.Example()
+                example.features.feature["x"].float_list.value.extend(draw.random(32))
+                example.features.feature["words"].int64_list.value.extend(draw.integers(WORDS, size=8))
+                writer.write(example.SerializeToString())
         with tf.io.TFRecordWriter(f"{folder}/images-{number}") as writer:
             for shade in range(20):
                 writer.write(tf.io.encode_jpeg(np.full((160, 160, 3), shade, "uint8")).numpy())
@@ -122,6 +123,7 @@ def _measure(side, size, kinds):
     for kind in kinds:
         found[f"{side} {size} {kind} ms"] = 1000 * max(each["seconds"] for each in step.noted(kind))
         found[f"{side} {size} {kind} KB"] = sum(each["sent"] for each in step.noted(kind)) / 1000
+    print(found, flush=True)
     return found
 
 
