@@ -110,7 +110,7 @@ class OwnRows(Division):
                 own = self._cut(_element(self.spec, parts), tf.constant(0), stop - start)
                 return Share(own, records, rows.digest(records), tf.constant(True), tf.constant(True))
 
-            return made.map(_as_it_is(share))
+            return made.take(1).map(_as_it_is(share))
 
         return source.flat_map(_as_it_is(own_rows)).prefetch(_PREFETCHED_STEPS)
 
@@ -126,7 +126,8 @@ class OwnRows(Division):
         for op in self.ops:
             if any_size and op.kind == "batch":
                 shapes = [[None, *shape[1:]] if shape.rank else shape for shape in op.arguments["output_shapes"]]
-                variant = op.again(input_dataset=variant, drop_remainder=False, output_shapes=shapes)
+                size = tf.cast(rows.count(records), tf.int64)  # A larger batch would ask for rows after the last.
+                variant = op.again(input_dataset=variant, batch_size=size, drop_remainder=False, output_shapes=shapes)
             else:
                 variant = _in_parallel(op, variant) if op.kind == "map" else op.again(input_dataset=variant)
         return tf.data.experimental.from_variant(variant, rows.resized(self.spec, None) if any_size else self.spec)
