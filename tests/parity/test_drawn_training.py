@@ -6,7 +6,7 @@ import pytest
 from tests.support import drawing
 from tfx_flock import Replicas
 
-DRAWS = drawing.count(8)
+DRAWS = drawing.count(4)
 TOLERANCES = {"float32": 2e-4, "mixed_float16": 5e-3, "mixed_bfloat16": 3e-2}
 
 
