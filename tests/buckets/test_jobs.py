@@ -73,7 +73,8 @@ def test_an_unchanged_module_tunes_and_trains_on_s3(step, front, emulator, capfd
         3,
     ]
     fetched = [request for request in front.requests if request.name.endswith("hp/best_hyperparameters.txt")]
-    assert len(fetched) == 1, "two workers on one machine, and a restart, share one copy"
+    # The step reads it for its digest. Two workers on one machine, and a restart, then share one copy.
+    assert sum(bool(request.received) for request in fetched) == 2
     assert not any(Path(began["files"][0]).parent.exists() for began in step.noted("began"))
 
 
@@ -92,7 +93,8 @@ step.train("from_files")"""
     mounting = ["unshare", "--map-root-user", "--mount", "sh", "-c", 'mount -t tmpfs -o size=2m none "$0" && exec "$@"']
     ran = subprocess.run([*mounting, small, sys.executable, "-c", script], capture_output=True, text=True, timeout=200)
     assert f"do not fit into {small}: they need 67 MB ({step.home}/examples 3 MB" in ran.stderr
-    assert not [request for request in front.requests if request.kind == "read" and "Split-test" in request.name]
+    reads = [request.received for request in front.requests if request.kind == "read" and "Split-test" in request.name]
+    assert sum(reads) <= 3 * 2**20, reads  # For its digest, and for no copy.
 
 
 @pytest.mark.parametrize(("scheme", "only"), [("gs", ""), ("s3", "^write")])

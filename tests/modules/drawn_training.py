@@ -207,8 +207,12 @@ def train(K, case, strategy):
         for layer in [dense(K, 4, activation="tanh"), *LAYERS[case["layers"]](K)]:
             hidden = layer(hidden)
         model = STEPS[case["step"]](K)(given, dense(K, 1, activation="sigmoid", dtype="float32")(hidden))
+        optimizer = OPTIMIZERS[case["optimizer"]](K)
+        if (case["precision"], case["loss"]) == ("mixed_float16", "summed") and not case["step"].startswith("own"):
+            # At the default scale a whole batch's sum overflows in float16, where each worker's part does not.
+            optimizer = K.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=2.0**8)
         model.compile(
-            optimizer=OPTIMIZERS[case["optimizer"]](K),
+            optimizer=optimizer,
             loss=LOSSES[case["loss"]](K),
             metrics=METRICS[case["metrics"]](K),
             weighted_metrics=["mse"] if case["weights"] != "none" else [],
