@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras
+from tf_keras.src.engine import data_adapter
 
 from tests.support.restarts import Job, X, Y, fit, line, rows
 
@@ -148,15 +149,21 @@ class Curriculum(tf_keras.utils.Sequence):
         self.served += 1
 
 
+def in_order():
+    if hasattr(data_adapter, "_check_positive"):
+        pytest.skip("This tf_keras reads Python data only in threads, so no two runs are alike.")
+    return {"shuffle": False, "workers": 0}
+
+
 def in_python_data(job):
     data = Curriculum()
     harder = each_epoch(lambda epoch, _: setattr(data, "level", 1 + epoch / 4), tf_keras)
-    return fit(job, line(tf_keras), data, harder, shuffle=False, workers=0)
+    return fit(job, line(tf_keras), data, harder, **in_order())
 
 
 def read_from_python_data(job):
     data, seen = Curriculum(), []
-    fit(job, line(tf_keras), data, each_epoch(lambda *_: seen.append(data.served), tf_keras), shuffle=False, workers=0)
+    fit(job, line(tf_keras), data, each_epoch(lambda *_: seen.append(data.served), tf_keras), **in_order())
     return seen
 
 
