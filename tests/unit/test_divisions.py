@@ -59,7 +59,7 @@ def test_the_division(tmp_path, make, division):
                 example = tf.train.Example()
                 example.features.feature["x"].int64_list.value.append(number)
                 example.features.feature["words"].bytes_list.value.extend([b"word"] * (number % 3))
-                writer.write(example.SerializeToString())
+                writer.write(example.SerializeToString(deterministic=True))
     with dataset_ops.install(random.Random(0)):
         plan = planning.choose(TWINS, make(files))
     assert (plan and type(plan[0]).__name__) == division
