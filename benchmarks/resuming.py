@@ -33,7 +33,7 @@ class Watch(keras.callbacks.Callback):
 
     def __init__(self, config, began):
         super().__init__()
-        self.config, self.began = config, began
+        self.config, self.beginnings = config, iter([began])  # A plain number would be restored.
 
     def get_state(self):
         """A restart begins it afresh."""
@@ -42,11 +42,10 @@ class Watch(keras.callbacks.Callback):
         pass
 
     def on_train_batch_end(self, batch, logs=None):
-        if self.began or batch % 100 == 0:
+        if (began := next(self.beginnings, None)) or batch % 100 == 0:
             step = int(self.model.optimizer.iterations) - 1
-            if self.began:
-                workloads.dump(self.config, "first", step=step, seconds=time.monotonic() - self.began)
-                self.began = None
+            if began:
+                workloads.dump(self.config, "first", step=step, seconds=time.monotonic() - began)
             elif step in self.config["notices"]:
                 give_notice()
 
