@@ -123,7 +123,6 @@ def _measure(side, size, kinds):
     for kind in kinds:
         found[f"{side} {size} {kind} ms"] = 1000 * max(each["seconds"] for each in step.noted(kind))
         found[f"{side} {size} {kind} KB"] = sum(each["sent"] for each in step.noted(kind)) / 1000
-    print(found, flush=True)
     return found
 
 
