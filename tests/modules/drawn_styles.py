@@ -155,6 +155,13 @@ def rows():
     return tf.data.Dataset.from_tensor_slices((X, Y))
 
 
+def endless():
+    """Training and validation draw their orders from it in turn, so reading ahead would leave them to chance."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return rows().shuffle(40).repeat().batch(4).with_options(options)
+
+
 def generator(random):
     while True:
         yield X[(chosen := random.choice(40, 4))], Y[chosen]
@@ -177,7 +184,7 @@ INPUTS = {
     "shuffled": lambda K: {"x": rows().shuffle(40).batch(4), "validation_data": rows().shuffle(40).take(8).batch(4)},
     "unknown length": lambda K: {"x": rows().filter(lambda x, _: x[0] > -1).batch(4), "validation_data": (X, Y)},
     "endless": lambda K: {
-        **dict.fromkeys(("x", "validation_data"), rows().shuffle(40).repeat().batch(4)),
+        **dict.fromkeys(("x", "validation_data"), endless()),
         **{"steps_per_epoch": 27, "validation_steps": 2},
     },
     "runs out": lambda K: {"x": rows().batch(4), "steps_per_epoch": 7},
