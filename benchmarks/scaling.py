@@ -115,7 +115,8 @@ def _measure(side, size, kinds):
     with links.network(size) as namespaces:
         config = {"namespaces": namespaces, "kinds": kinds, "files": str(step.root)}
         if side in KERASES:
-            step.train("unused", Replicas(workers=size), {"module_file": __file__}, keras=side, **config)
+            replicas = Replicas(workers=size, checkpoint_every=1000)  # By time alone, as an epoch here is seconds long.
+            step.train("unused", replicas, {"module_file": __file__}, keras=side, **config)
         else:
             config |= {"notes": str(step.notes), "keras": "tf_keras"}
             threads = resources.divide(size, len(os.sched_getaffinity(0)), [], os.environ)[0]  # As our workers get.
