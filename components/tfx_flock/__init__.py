@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tfx_flock.backends.vertex.settings import Machine as Machine
     from tfx_flock.backends.vertex.settings import ReductionServer as ReductionServer
     from tfx_flock.backends.vertex.settings import Vertex as Vertex
+    from tfx_flock.diagnosis.doctor import doctor as doctor
     from tfx_flock.errors import ConfigError as ConfigError
     from tfx_flock.errors import DataError as DataError
     from tfx_flock.errors import FlockError as FlockError
@@ -51,6 +52,7 @@ _HOMES = {
     "Tuner": "tuner.component",
     "TunerExecutor": "tuner.executor",
     "Vertex": "backends.vertex.settings",
+    "doctor": "diagnosis.doctor",
     "load_best_model": "tuner.best_models",
     "load_curves": "report.table",
     "load_search": "report.table",

@@ -20,7 +20,7 @@ from tfx_flock.frameworks.tensorflow import imports
 from tfx_flock.processes import children
 from tfx_flock.runtime import gpus, staging
 from tfx_flock.runtime.program import PlanT
-from tfx_flock.runtime.supervision import Aborted, Superseded, Supervision
+from tfx_flock.runtime.supervision import Aborted, JobReplaced, Superseded, Supervision
 from tfx_flock.storage.invocation import SearchPlan
 from tfx_flock.storage.location import BRIEF_SECONDS, Location
 from tfx_flock.storage.run import Run
@@ -55,6 +55,9 @@ def main(argv: list[str]) -> int:
                 _serve(Supervision(run, invocation, plan, view, Path(scratch)), tuner.supervise)
             else:
                 _serve(Supervision(run, invocation, plan, view, Path(scratch)), trainer.supervise)
+    except JobReplaced:
+        print("Another job has taken the place of this one.")
+        return FAILED_EXIT
     except Superseded:
         print(f"Another replica has taken the place of {name}, so this one stops.")
         return 128 + signal.SIGTERM  # Neither success nor failure: either would end the job.

@@ -11,6 +11,8 @@ class TestLocal(BackendContract):
 
 
 class TestVertexEmulator(BackendContract):
+    restarts_replicas = False
+
     @pytest.fixture
     def settings(self, emulator):
         return Vertex(project="demo", region="us-central1", image="example.invalid/image")

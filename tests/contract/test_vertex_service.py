@@ -71,7 +71,7 @@ def test_a_permanent_error_is_not_retried(emulator):
 
 def test_each_job_state_is_handled():
     found = {
-        state.name.removeprefix("JOB_STATE_"): vertex._status(api.CustomJob(state=state)).state
+        state.name.removeprefix("JOB_STATE_"): vertex.status_of(api.CustomJob(state=state)).state
         for state in api.JobState
     }
     assert {name: state for name, state in found.items() if state.is_final} == {
@@ -111,9 +111,11 @@ def test_the_emulator_pages_and_filters():
         assert listed('display_name="job-0" OR display_name="job-1" AND labels.odd=y') == "1"
         with pytest.raises(exceptions.InvalidArgument):
             listed("colour=red")
+        with pytest.raises(exceptions.InvalidArgument):
+            listed("labels.odd=12e4")
 
 
-@pytest.mark.parametrize(("ending", "starts"), [("exit 1", 1), ("exit 139", 4), ("kill -9 $$$$", 24)])
+@pytest.mark.parametrize(("ending", "starts"), [("exit 1", 1), ("exit 139", 4), ("exit 143", 1), ("kill -9 $$$$", 1)])
 def test_the_emulator_restarts_as_the_service_does(emulator, ending, starts):
     name = create(f"echo started; {ending}")
     assert finish(name).state is JobState.FAILED

@@ -8,11 +8,14 @@ import pytest
 from tests.support.waiting import ending_of, is_alive, until
 from tfx_flock.backends import table as backends
 from tfx_flock.backends.job import Job, JobState
+from tfx_flock.storage.notes import Cause
 
 AWKWARD = "$(TFX) $$ $$(x) 'q' \"d\" ; é\n"
 
 
 class BackendContract:
+    restarts_replicas = True
+
     @pytest.fixture(autouse=True)
     def prepare(self, settings, tmp_path):
         self.backend, self.names = backends.connect(settings), []
@@ -76,14 +79,18 @@ class BackendContract:
     def test_any_replicas_failure_fails_the_job_with_a_reason(self, failing):
         name = self.submit(self.job({failing: ["fail"]}, workers=2, evaluator=True))
         status = self.finish(name)
-        assert status.state is JobState.FAILED
+        assert (status.state, status.cause, status.exit_code) == (JobState.FAILED, Cause.PERMANENT, 1)
         assert "1" in status.reason
         assert len(self.seen()) == 3, "nothing was started twice"
         self.assert_nothing_runs(name)
 
-    def test_a_killed_replica_is_started_again_in_the_same_place(self):
-        assert self.finish(self.submit(self.job({"chief": ["die", "succeed"]}, workers=2))).state is JobState.SUCCEEDED
+    def test_a_killed_replica_is_started_again_in_the_same_place_or_the_job_is_interrupted(self):
+        status = self.finish(self.submit(self.job({"chief": ["die", "succeed"]}, workers=2)))
         seen = self.seen()
+        if not self.restarts_replicas:
+            assert (status.cause, sorted(seen)) == (Cause.INTERRUPTED, ["chief.0", "worker-0.0"])
+            return
+        assert status.state is JobState.SUCCEEDED
         assert sorted(seen) == ["chief.0", "chief.1", "worker-0.0"]
         assert seen["chief.0"]["cluster"] == seen["chief.1"]["cluster"]
 

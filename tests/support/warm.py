@@ -10,7 +10,7 @@ import tempfile
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
-_MODULES = ("tfx_flock.backends.local.host", "tfx_flock.replica", "tfx_flock.kubeflow")
+_MODULES = ("tfx_flock.backends.local.host", "tfx_flock.replica", "tfx_flock.diagnosis.probe", "tfx_flock.kubeflow")
 COLD_POPEN = subprocess.Popen
 
 

@@ -16,7 +16,6 @@ from tfx_flock.storage.location import Location
 from tfx_flock.storage.polling import Backoff
 from tfx_flock.storage.run import State
 from tfx_flock.storage.signals import Signal
-from tfx_flock.tuner import coordination
 
 
 def at(seconds):
@@ -27,7 +26,7 @@ def queued_for_an_hour(folder, began):
     run = State(Location.of(folder)).new_run("ab")
     with at(began - 3600):
         run.submitted.write(notes.Submitted("tuner", "Tuner", {}, "host", 1, {"small": 2, "large": 1}, 360.0))
-    run.queued.write(notes.Duration(3600))
+    run.submission(1).queued.write(notes.Duration(3600))
     return run
 
 
@@ -43,7 +42,7 @@ def test_a_queue_and_a_late_executor_cost_nothing(tmp_path):
 
 
 def test_a_search_publishes_its_best_when_its_money_has_run_out(tmp_path):
-    until = coordination._end_of_money(queued_for_an_hour(tmp_path, 990), 3.0)
+    until = cost.end_of_money(queued_for_an_hour(tmp_path, 990), 3.0)
     search = Driver(tmp_path, ListScheduler(9), money_lasts_until=until)
     search.ask("a/1")
     search.finish("a/1", 0.5)

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from tfx_flock.cluster import Role
+from tfx_flock.errors import JobError
+from tfx_flock.jsonable import JsonObject
 from tfx_flock.settings.base import MAX_REPLICAS
+from tfx_flock.storage.notes import Cause
 
 KEY_LABEL = "tfx-flock-run"
 GPUS_VARIABLE = "TFX_FLOCK_GPUS"
@@ -36,6 +39,8 @@ class Job:
     parameter_servers: int = 0
     evaluator: bool = False
     env: Mapping[str, str] = field(default_factory=dict)
+    staged_bytes: int = 0
+    """The size of the inputs that each machine copies to its disk."""
 
     @property
     def counts(self) -> dict[Role, int]:
@@ -75,9 +80,23 @@ class Status:
     reason: str = ""
     is_queued: bool = False
     """Whether it holds no machines, and so costs nothing."""
+    is_short: bool = False
+    """Whether it runs, while some of its replicas still wait for a machine."""
+    cause: Cause = Cause.PERMANENT
+    """Of a failure."""
+    exit_code: int | None = None
+    """Of the replica that it failed with."""
+    ended_at: float | None = None
+    """In seconds since 1970, where the service says."""
+    amendments: JsonObject = field(default_factory=dict)
+    """Changes to the settings, with which another job would not fail as this one did."""
 
     def __str__(self) -> str:
         return f"{self.state.value}: {self.reason}" if self.reason else self.state.value
+
+
+class NoQuota(JobError):
+    """The service has refused a job for lack of quota, for as long as it was worth asking."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +119,8 @@ class Backend(Protocol):
     """Runs jobs.
 
     A job succeeds when its chief exits with 0, and fails when any replica exits with `FAILED_EXIT`.
-    Either way the other replicas are stopped. A replica that is killed is started again.
+    Either way the other replicas are stopped. A replica that is killed is started again, or else the job fails
+    with the cause `INTERRUPTED`.
     """
 
     poll_seconds: float
@@ -120,7 +140,7 @@ class Backend(Protocol):
         """Where a person can look at the job."""
 
     def submit(self, job: Job) -> str:
-        """Starts the job once, even if a reply is lost, and returns its name."""
+        """Starts the job once, even if a reply is lost, and returns its name. May raise NoQuota."""
 
     def find(self, key: str) -> str | None:
         """The name of the job that was submitted with this key."""
@@ -128,4 +148,4 @@ class Backend(Protocol):
     def status(self, name: str) -> Status: ...
 
     def cancel(self, name: str) -> None:
-        """Ends the job if it runs, and frees what it holds. Safe to repeat."""
+        """Ends the job if it runs, and frees what it holds. Safe to repeat. Its status is final once that is done."""

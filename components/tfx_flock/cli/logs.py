@@ -61,9 +61,8 @@ class _Log:
     def _fresh(self) -> bytes:
         if (size := self._place.size()) == self._offset != logs.MAX_UPLOAD_BYTES:
             return b""
-        with self._place.open() as file:
-            start = file.seek(min(size, self._offset - len(self._anchor)))
-            data = file.read()
+        start = min(size, self._offset - len(self._anchor))
+        data = self._place.read_from(start, size)
         if data.startswith(self._anchor):
             skipped = len(self._anchor)
         else:

@@ -45,6 +45,8 @@ def _paragraph(step: StepStatus) -> str:
         lines.append(f"began {step.began}" + (f", ended {step.ended}" if step.ended else ""))
     if step.cost:
         lines.append(str(step.cost))
+    if step.lost_jobs:
+        lines.append(f"jobs lost: {len(step.lost_jobs)}; the last: {step.lost_jobs[-1]}")
     if search := step.search:
         lines.append(str(search))
         if best := search.best:
@@ -119,9 +121,10 @@ def _cancel_without_executor(run: Run) -> None:
     from tfx_flock.backends import table as backends
     from tfx_flock.storage.notes import Closed
 
-    job = run.submitted.read()
+    latest = run.submissions()[-1]
+    job = latest.submitted.read()
     backend = backends.connect(backends.parse(json.dumps(job.backend))) if job else None
-    name = backend.find(run.key) if backend else None
+    name = backend.find(latest.key) if backend else None
     if backend and name:
         backend.cancel(name)
     run.closed.write(Closed("cancelled", name))

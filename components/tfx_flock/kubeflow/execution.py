@@ -24,6 +24,7 @@ from tfx.orchestration.portable import (
 from tfx.proto.orchestration import executable_spec_pb2
 from tfx.utils import import_utils
 
+from tfx_flock.backends import fallbacks
 from tfx_flock.backends import table as backends
 from tfx_flock.errors import DataError, JobError
 from tfx_flock.jsonable import JsonObject
@@ -187,7 +188,7 @@ class Execution:
 
     def _lend_variables(self, properties: dict[str, object]) -> None:
         if text := properties.get(component.BACKEND):
-            settings = backends.parse(str(text)).with_variables(self._task.env, self._task.secret_env)
+            settings = fallbacks.with_variables(backends.parse(str(text)), self._task.env, self._task.secret_env)
             properties[component.BACKEND] = settings.to_json()
 
     def _execute(self, info: data_types.ExecutionInfo) -> Artifacts:

@@ -13,6 +13,7 @@ from tfx.dsl.components.common import importer
 from tfx.orchestration import pipeline as tfx_pipeline
 from tfx.proto.orchestration import executable_spec_pb2, pipeline_pb2
 
+from tfx_flock.backends import fallbacks
 from tfx_flock.backends import table as backends
 from tfx_flock.errors import ConfigError
 from tfx_flock.kubeflow.nodes import channels_of, class_path, constant
@@ -76,6 +77,35 @@ def check_node(node: pipeline_pb2.PipelineNode, known: Iterable[str]) -> None:
         raise refusal(name, "runs a step only when those before it have succeeded. Drop its trigger options")
 
 
+def check_importer(node: pipeline_pb2.PipelineNode, uri: str, root: str) -> None:
+    """`uri` is empty if only the run will know it."""
+    name = node.node_info.id
+    if node.upstream_nodes:
+        raise refusal(name, "starts an Importer at once. Drop its upstream nodes, or have the steps after it wait")
+    if uri and not re.match(r"(minio|s3|gs)://[^/]", uri):
+        raise refusal(name, f"imports only from minio://, s3:// and gs://, and not {uri}. Put it into a bucket")
+    if uri.startswith("minio://") and not f"{uri}/".startswith(_bucket_of(root)):
+        raise refusal(name, f"opens {uri} without the store's address and keys. Copy it to {_bucket_of(root)}")
+    if uri.startswith("s3://") and root.startswith("minio://"):
+        raise refusal(name, f"would look for {uri} on AWS, with the keys to {root}. Copy it to {_bucket_of(root)}")
+
+
+def check_one_endpoint(node: pipeline_pb2.PipelineNode, root: str) -> None:
+    """For a pod whose S3 client leads to the server's own store. The root's bucket is there under either scheme."""
+    for key, value in node.parameters.parameters.items():
+        for uri in re.findall(r"s3://[\w.-]+", str(value)):
+            if f"{uri}/".replace("s3", "minio", 1) != _bucket_of(root):
+                raise refusal(
+                    node.node_info.id,
+                    f"gives a step one S3 endpoint, so {uri} in {key} would be looked for in the cluster's own store. "
+                    "Write minio:// if it is there, or else give the pipeline an s3:// root",
+                )
+
+
+def _bucket_of(uri: str) -> str:
+    return "/".join(uri.partition("?")[0].split("/")[:3]) + "/"
+
+
 def check_executor(node: pipeline_pb2.PipelineNode, spec: object, root: str, mounts: Iterable[str]) -> None:
     name, path = node.node_info.id, class_path(spec)
     if path.startswith("__main__."):
@@ -109,9 +139,10 @@ def check_root(compiled_for: str, output: str) -> None:
 
 def check_backend(node: pipeline_pb2.PipelineNode, root: str, env: dict[str, str]) -> None:
     if root.startswith("minio://") and (text := constant(node, component.BACKEND)):
-        settings = backends.parse(text).with_variables(env, {})
-        if backends.connect(settings).capacity().is_remote and "AWS_ENDPOINT_URL" not in settings.env:
-            raise refusal(node.node_info.id, f"keeps {root} inside its cluster. Use a gs:// root, or Kubernetes(...)")
+        for settings in fallbacks.choices(fallbacks.with_variables(backends.parse(text), env, {})):
+            if backends.connect(settings).capacity().is_remote and "AWS_ENDPOINT_URL" not in settings.env:
+                problem = f"keeps {root} inside its cluster. Use a gs:// root, or Kubernetes(...)"
+                raise refusal(node.node_info.id, problem)
 
 
 def check_beam(node: str, flags: Sequence[str], root: str) -> None:

@@ -17,17 +17,11 @@ from tfx.proto.orchestration import pipeline_pb2
 from tfx_flock.backends.kubernetes.settings import Kubernetes
 from tfx_flock.compat import packaging
 from tfx_flock.errors import ConfigError
-from tfx_flock.kubeflow import nodes, refusals, spec
+from tfx_flock.kubeflow import bundled_store, nodes, refusals, spec
 from tfx_flock.settings.base import Settings, Text, between, matching
 from tfx_flock.storage.location import BRIEF_SECONDS, Location
 
 MAX_CARRIED_WHEEL_BYTES = 24_000
-_SERVERS_ROOT = "minio://mlpipeline/v2/artifacts"
-_SERVERS_ENDPOINT = {"AWS_ENDPOINT_URL": "http://seaweedfs.kubeflow:9000"}
-_SERVERS_KEYS = {
-    "AWS_ACCESS_KEY_ID": "mlpipeline-minio-artifact/accesskey",
-    "AWS_SECRET_ACCESS_KEY": "mlpipeline-minio-artifact/secretkey",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +35,10 @@ class KubeflowRunner(Settings):
     claims: dict[str, str] = field(default_factory=dict)
     image_pull_secrets: list[str] = field(default_factory=list)
     retries: Annotated[int, between(0, 100)] = 0
+    server_version: (
+        Annotated[str, matching(r"v?2\.\d+(\.\d+)?", "It must be a release of Kubeflow Pipelines, such as '2.18'")]
+        | None
+    ) = None
 
     def run(self, pipeline: tfx_pipeline.Pipeline) -> None:
         """Writes `output`. The pipeline's components are left as they were.
@@ -48,7 +46,7 @@ class KubeflowRunner(Settings):
         Raises:
             ConfigError: the pipeline needs something that the server cannot do.
         """
-        root = pipeline.pipeline_info.pipeline_root or _SERVERS_ROOT
+        root = pipeline.pipeline_info.pipeline_root or bundled_store.ROOT
         refusals.check_pipeline(pipeline, root)
         root = root.rstrip("/")
         with tempfile.TemporaryDirectory() as folder, packaging.modules_packaged(pipeline.components, folder):
@@ -59,14 +57,30 @@ class KubeflowRunner(Settings):
         if pipeline.pipeline_info.pipeline_root:  # The UI offers it. A server may have one of its own for each team.
             documents[0]["defaultPipelineRoot"] = root
         for uri in wheels.keys() - carried:
+            if not pipeline.pipeline_info.pipeline_root:
+                raise ConfigError(
+                    f"{_too_large(wheels[uri])} Name it as pipeline_root: {root} on a server of your own, or "
+                    "minio://mlpipeline/private-artifacts/NAMESPACE/v2/artifacts on one that has profiles."
+                )
             _upload(uri, wheels[uri])
         Location.of(self.output).write(yaml.safe_dump_all(documents, width=120).encode())
 
     def _pods(self, root: str) -> spec.Pods:
         given = self._as_backend()
+        is_bundled = root.startswith("minio://") and bundled_store.VARIABLE not in {*self.env, *self.secret_env}
         if root.startswith("minio://"):
-            given = given.with_variables(_SERVERS_ENDPOINT, _SERVERS_KEYS)
-        return spec.Pods(self.image, given.env, given.secret_env, self.claims, self.image_pull_secrets, self.retries)
+            given = given.with_variables({bundled_store.VARIABLE: bundled_store.ENDPOINTS[0]}, bundled_store.KEYS)
+        server = tuple(map(int, self.server_version.lstrip("v").split(".")[:2])) if self.server_version else None
+        return spec.Pods(
+            self.image,
+            given.env,
+            given.secret_env,
+            self.claims,
+            self.image_pull_secrets,
+            self.retries,
+            server,
+            is_bundled,
+        )
 
     def _as_backend(self) -> Kubernetes:
         return Kubernetes(image=self.image, env=self.env, secret_env=self.secret_env, claims=self.claims)
@@ -106,7 +120,13 @@ def _upload(uri: str, data: bytes) -> None:
         Location.of(uri, BRIEF_SECONDS).write(data)
     except OSError as error:
         raise ConfigError(
-            f"The .py files beside a module_file take {len(data):,} bytes, and the compiled file holds up to "
-            f"{MAX_CARRIED_WHEEL_BYTES:,}, so they must go to the pipeline root. {error} "
+            f"{_too_large(data)} {error} "
             "Give this process access to it, or move the module and its helpers to a folder of their own."
         ) from None
+
+
+def _too_large(wheel: bytes) -> str:
+    return (
+        f"The .py files beside a module_file take {len(wheel):,} bytes, and the compiled file holds up to "
+        f"{MAX_CARRIED_WHEEL_BYTES:,}, so they must go to the pipeline root."
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from tfx.proto.orchestration import executable_spec_pb2, pipeline_pb2
 
 from tfx_flock.backends.rendering import env_list, without_empty
 from tfx_flock.errors import ConfigError
-from tfx_flock.kubeflow import containers, metadata, nodes, parameters, refusals, task
+from tfx_flock.kubeflow import containers, metadata, nodes, parameters, refusals, retries, task
 from tfx_flock.kubeflow.parameters import Parameter
 from tfx_flock.launch.preflight import IMAGE_VARIABLE
 
@@ -27,8 +28,6 @@ MAX_TASK_BYTES = 80_000
 _ENTRY_POINT = ["python", "-m", "tfx_flock.kubeflow"]
 _TYPES = {int: "NUMBER_INTEGER", float: "NUMBER_DOUBLE", str: "STRING"}
 _THIS_RUN = "tfx-flock-run"
-# Argo retries nothing once a step has taken this long, and the server's default is an hour.
-_RETRY_POLICY = {"backoffDuration": "10s", "backoffFactor": 2.0, "backoffMaxDuration": f"{90 * 24 * 3600}s"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,9 @@ class Pods:
     claims: dict[str, str]
     image_pull_secrets: list[str]
     retries: int
+    server: retries.Version | None
+    has_bundled_store: bool
+    """Whether the one endpoint that a pod has is that of the server's own store."""
 
 
 class Builder:
@@ -59,6 +61,8 @@ class Builder:
         tasks, components, executors, platforms = {}, {}, {}, {}
         for node in self._nodes.values():
             refusals.check_node(node, self._nodes)
+            if self._pods.has_bundled_store:
+                refusals.check_one_endpoint(node, self._root)
             name = self._names[node.node_info.id]
             tasks[name], components[f"comp-{name}"], executors[f"exec-{name}"] = self._step(node, name)
             if "container" in executors[f"exec-{name}"] and (platform := self._platform(node)):
@@ -101,14 +105,14 @@ class Builder:
             }
             for source, channel in channels.items()
         }
-        retries = 0 if is_importer else options.max_execution_retries or self._pods.retries
+        count = 0 if is_importer else self._retries_of(node)
         step: Message = {
             "taskInfo": {"name": name},
             "componentRef": {"name": f"comp-{name}"},
             "dependentTasks": sorted(self._names[each] for each in {*node.upstream_nodes, *producers}),
             "inputs": without_empty({"parameters": given, "artifacts": inputs}),
             "cachingOptions": {"enableCache": bool(is_cached)},
-            "retryPolicy": {"maxRetryCount": retries, **_RETRY_POLICY} if retries else None,
+            "retryPolicy": retries.policy(count, self._pods.server) if count else None,
         }
         takes = {source: {"artifactType": _type(channel.artifact_query.type)} for source, channel in channels.items()}
         gives: dict[str, Message] = {
@@ -127,6 +131,9 @@ class Builder:
         }
         return without_empty(step), without_empty(component), executor
 
+    def _retries_of(self, node: pipeline_pb2.PipelineNode) -> int:
+        return int(node.execution_options.max_execution_retries or self._pods.retries)
+
     def _declare(self, node: pipeline_pb2.PipelineNode) -> list[Parameter]:
         used = parameters.used_by(node)
         for parameter in used:
@@ -142,13 +149,22 @@ class Builder:
             uri = {"runtimeParameter": properties["artifact_uri"].runtime_parameter.name}
         elif not (uri := {"constant": nodes.constant(node, "artifact_uri")})["constant"]:
             raise refusals.refusal(node.node_info.id, "imports a fixed URI, or a whole RuntimeParameter. Give one")
+        default = properties["artifact_uri"].runtime_parameter.default_value.string_value
+        refusals.check_importer(node, uri.get("constant") or default, self._root)
         reimport = bool(data_types_utils.get_metadata_value(properties["reimport"].field_value))
         described = {"typeSchema": _type(output.artifact_spec.type), **_known_metadata(node, key)}
         return {"importer": {"artifactUri": uri, "reimport": reimport, **described}}
 
     def _container(self, node: pipeline_pb2.PipelineNode, sources: dict[str, list[str]]) -> Message:
         pods, spec, node_id = self._pods, self._spec(node), node.node_info.id
+        own_retries = 0 if retries.are_left_to(pods.server) else self._retries_of(node)
         if isinstance(spec, executable_spec_pb2.ContainerExecutableSpec):
+            if own_retries:
+                warnings.warn(
+                    f"Kubeflow Pipelines 2.17 and later retry the container {node_id} after a failure only if the file "
+                    "is compiled for them, with KubeflowRunner(server_version='2.18') or later.",
+                    stacklevel=2,
+                )
             if node_id in self._may_be_skipped or any(len(each) > 1 for each in sources.values()):
                 problem = "runs a container always, on one artifact for each input. Keep it out of Cond and union"
                 raise refusals.refusal(node_id, problem)
@@ -160,11 +176,12 @@ class Builder:
             inputs = sorted(source for each in sources.values() for source in each)
             words += [containers.artifact("inputs", source, "path") for source in inputs]
             words += [containers.artifact("outputs", key, "path") for key in sorted(node.outputs.outputs)]
+        env = {**pods.env, IMAGE_VARIABLE: image}
         container = {
             "image": image,
             "command": words[:1],
             "args": words[1:],
-            "env": env_list({**pods.env, IMAGE_VARIABLE: image}),
+            "env": env_list(env | ({retries.VARIABLE: str(own_retries)} if own_retries else {})),
             "resources": self._resources(node_id),
         }
         return {"container": without_empty(container)}
@@ -195,7 +212,12 @@ class Builder:
         packed = self._deployment.node_level_platform_configs[node_id]
         if not packed.TypeName().endswith(".PipelineContainerSpec.ResourceSpec"):
             raise refusals.refusal(node_id, f"takes a ResourceSpec as platform_config, and not {packed.TypeName()}")
-        return {name: value for name, value in json_format.MessageToDict(packed).items() if name != "@type"}
+        resources = {name: value for name, value in json_format.MessageToDict(packed).items() if name != "@type"}
+        accelerator = resources.get("accelerator", {})
+        if (kind := accelerator.get("resourceType") or accelerator.get("type")) and "/" not in kind:
+            problem = f"asks Kubernetes for a resource that is called {kind!r}. Give one such as 'nvidia.com/gpu'"
+            raise refusals.refusal(node_id, problem)
+        return resources
 
     def _platform(self, node: pipeline_pb2.PipelineNode) -> Message:
         keys = defaultdict(list)

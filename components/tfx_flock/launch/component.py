@@ -13,10 +13,11 @@ from tfx.dsl.components.base import base_component, base_executor, executor_spec
 from tfx.orchestration import data_types
 from tfx.types import component_spec
 
+from tfx_flock.backends import fallbacks
 from tfx_flock.backends import table as backends
 from tfx_flock.backends.job import Job
 from tfx_flock.errors import ConfigError
-from tfx_flock.launch import launch, preflight
+from tfx_flock.launch import jobs, preflight
 from tfx_flock.launch.examples import CHECK_DATA
 from tfx_flock.launch.step import Properties, text_of
 from tfx_flock.settings.backend import BackendSettings
@@ -91,9 +92,9 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
         if unknown := self._runtime_parameters():
             raise ConfigError(f"There is no request to show until these have values: {', '.join(unknown)}.")
         settings, shape = self._layout(title or self.id)
-        backend = backends.connect(settings)
-        settings.hourly_cost(backend.machines(shape))  # Refuses a missing price.
-        return backend.render(launch.job_for(Run(Location.of(run)), shape, settings))
+        job = jobs.job_for(Run(Location.of(run)), shape, settings)
+        fallbacks.check(settings, job)
+        return backends.connect(settings).render(job)
 
     def _layout(self, title: str) -> tuple[BackendSettings, Job]:
         raise NotImplementedError

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable
 
-from tfx_flock.backends.job import Status
+from tfx_flock.backends.job import JobState, Status
 from tfx_flock.storage.location import BRIEF_SECONDS, OUTAGE_SECONDS
 from tfx_flock.storage.polling import Backoff
 from tfx_flock.storage.signals import Signal, Signals
@@ -24,12 +25,23 @@ class Next(enum.Enum):
     ABORT = enum.auto()
     """It has failed or been cancelled, although the backend does not say so."""
     TIME_OUT = enum.auto()
+    FALL_BACK = enum.auto()
+    """It has waited for machines as long as the user allows."""
 
 
 class Follower:
     """The executor's view of one running job."""
 
-    def __init__(self, timeout: float, backend_seconds: float, looks: Backoff, clock: Callable[[], float]) -> None:
+    def __init__(
+        self,
+        timeout: float,
+        backend_seconds: float,
+        looks: Backoff,
+        clock: Callable[[], float],
+        max_wait: float | None = None,
+    ) -> None:
+        self._max_wait, self._waiting_since = max_wait or math.inf, math.inf
+        self.has_run = False
         self._clock, self._backend_seconds, self._looks = clock, backend_seconds, looks
         self._next_status = self._seen_at = clock()
         self._deadline = clock() + timeout
@@ -52,6 +64,8 @@ class Follower:
             return Next.TIME_OUT
         if self._abort_at is not None and now >= self._abort_at:
             return Next.ABORT
+        if self._abort_at is None and self._status_at - self._waiting_since >= self._max_wait:
+            return Next.FALL_BACK
         return Next.READ_SIGNALS if self._looks.take() else Next.WAIT
 
     def on_status(self, status: Status) -> bool:
@@ -59,6 +73,9 @@ class Follower:
         previous, self.status = self.status, status
         self._queued += self._clock() - self._status_at if status.is_queued else 0
         self._status_at, self._next_status = self._clock(), self._clock() + self._backend_seconds
+        is_waiting = status.state is JobState.PENDING or status.is_short
+        self._waiting_since = min(self._waiting_since, self._status_at) if is_waiting else math.inf
+        self.has_run |= status.state is JobState.RUNNING
         return (previous is None or str(status) != str(previous)) and not status.state.is_final
 
     def take_queued_seconds(self) -> float:

@@ -19,8 +19,8 @@ from tfx_flock.compat.patching import wrapping
 from tfx_flock.compat.table import Patches
 from tfx_flock.processes.children import run_and_exit
 
-GRACE_SECONDS = 25.0
-"""Kubernetes and Spot machines give 30."""
+GRACE_SECONDS = 12.0
+"""GKE's Spot pods get 15 in all. A save that takes longer is dropped, and the last periodic one stands."""
 EXIT_STATUS = 84
 
 _Handler = Callable[[int, FrameType | None], object] | int | None

@@ -1,13 +1,16 @@
-"""What one job has held, from leaving its queue to its end, whether or not its machines were busy."""
+"""What the jobs of a run have held, each from leaving its queue to its end, whether or not its machines were busy."""
 
 from __future__ import annotations
 
+import bisect
+import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 
 from tfx_flock.search.ledger import Ledger
 from tfx_flock.storage.location import Location
-from tfx_flock.storage.notes import Note
+from tfx_flock.storage.notes import Note, Submitted
 from tfx_flock.storage.run import Run
 from tfx_flock.storage.signals import Signal
 
@@ -16,7 +19,7 @@ _SHUTDOWN_SECONDS = 60
 
 @dataclass(frozen=True)
 class Cost:
-    """The machine time and money of one job."""
+    """The machine time and money of one run."""
 
     machine_hours: dict[str, float]
     """By machine type."""
@@ -38,6 +41,23 @@ class Cost:
         return f"{held}; {self.training_share:.0%} spent training{money}"
 
 
+@dataclass(frozen=True)
+class _Bill:
+    """The time for which one job has held its machines."""
+
+    job: Submitted
+    began: float
+    ended: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.ended - self.began, 0.0)
+
+    @property
+    def money(self) -> float:
+        return (self.job.hourly_cost or 0) * self.seconds / 3600
+
+
 def note_in(results: Location) -> Note[Cost]:
     return Note(results / "cost.json", Cost)
 
@@ -51,26 +71,56 @@ def ended_at(run: Run) -> float | None:
 
 
 def of(run: Run, ledger: Ledger | None, is_running: bool = False) -> Cost | None:
-    """None if the job's machines or its end were not recorded."""
-    job, began, ended = run.submitted.read(), run.billed_since(), time.time() if is_running else ended_at(run)
-    if not (job and job.machines and began and ended):
+    """None if the run's machines or its end were not recorded."""
+    ended = time.time() if is_running else ended_at(run)
+    if not (ended and (bills := _bills(run, ended))):
         return None
-    seconds = max(ended - began, 1e-3)
-    trained = run.seconds_trained() if ledger is None else _seconds_in_trials(ledger, run, ended)
+    hours: defaultdict[str, float] = defaultdict(float)
+    for bill in bills:
+        for name, count in bill.job.machines.items():
+            hours[name] += count * bill.seconds / 3600
+    trained = run.seconds_trained() if ledger is None else _seconds_in_trials(ledger, run, bills)
     return Cost(
-        {name: count * seconds / 3600 for name, count in job.machines.items()},
-        min(1.0, trained / seconds),
-        None if job.hourly_cost is None else job.hourly_cost * seconds / 3600,
+        dict(hours),
+        min(1.0, trained / max(sum(bill.seconds for bill in bills), 1e-3)),
+        None if bills[0].job.hourly_cost is None else sum(bill.money for bill in bills),
     )
 
 
-def _seconds_in_trials(ledger: Ledger, run: Run, now: float) -> float:
-    """For each worker."""
+def spent_before_last_job(run: Run) -> float:
+    return sum(bill.money for bill in _bills(run, math.inf)[:-1])
+
+
+def end_of_money(run: Run, max_cost: float | None) -> float:
+    """The moment at which the run's latest job will have brought its cost to `max_cost`."""
+    if not (max_cost and (bills := _bills(run, math.inf))):
+        return math.inf
+    left, price = max_cost - sum(bill.money for bill in bills[:-1]), bills[-1].job.hourly_cost
+    if not price:
+        return math.inf if left > 0 else bills[-1].began
+    return bills[-1].began + 3600 * left / price
+
+
+def _bills(run: Run, ended: float) -> list[_Bill]:
+    bills = []
+    for submission in run.submissions():
+        if (job := submission.submitted.read()) and job.machines:
+            queued, lost = submission.queued.read(), submission.lost.read()
+            # As if all the time in a queue had come first.
+            bills.append(_Bill(job, job.time + (queued.seconds if queued else 0), lost.billed_until if lost else ended))
+    return bills
+
+
+def _seconds_in_trials(ledger: Ledger, run: Run, bills: list[_Bill]) -> float:
+    """For each worker. An attempt that is lost with its job ends only in the next, and the gap does not count."""
     if ledger.opened.run != run.name:
         return 0.0
     attempts = (attempt for trial in ledger.trials_and_repeats() for attempt in trial.attempts)
-    spans = ((attempt.ended or now) - attempt.started for attempt in attempts if attempt.started >= ledger.run_started)
-    return sum(spans) / ledger.opened.workers
+    starts, seconds = [bill.job.time for bill in bills], 0.0
+    for attempt in (attempt for attempt in attempts if attempt.started >= ledger.run_started):
+        bill = bills[max(0, bisect.bisect(starts, attempt.started) - 1)]
+        seconds += max(0.0, min(attempt.ended or math.inf, bill.ended) - attempt.started)
+    return seconds / ledger.opened.workers
 
 
 def _rounded(amount: float) -> str:

@@ -41,11 +41,15 @@ class StepStatus:
     ended: str | None
     """Both as in ISO 8601."""
     cost: Cost | None
+    lost_jobs: list[str]
+    """How each job has ended that was lost with no failure on record."""
 
 
 def describe(state: State, ledger: Ledger | None = None) -> StepStatus:
     run, ledger = next(reversed(state.runs()), None), ledger or states.read(state)
     job, epoch = (run.submitted.read(), run.latest_epoch.read()) if run else (None, None)
+    submissions = run.submissions() if run else []
+    latest = submissions[-1].submitted.read() if submissions else None
     outcome = state_of(run) if run else "unknown"
     search = summary.summarise(ledger, time.time()) if ledger else None
     if search and outcome != "running":
@@ -55,7 +59,7 @@ def describe(state: State, ledger: Ledger | None = None) -> StepStatus:
     return StepStatus(
         title=job.title if job else state.place.name,
         kind=job.kind if job else "tuner",
-        backend=str(job.backend["backend"]) if job else None,
+        backend=str(latest.backend["backend"]) if latest else None,
         state=outcome,
         directory=str(state),
         error=_error(run) if run and outcome == "failed" else None,
@@ -64,6 +68,7 @@ def describe(state: State, ledger: Ledger | None = None) -> StepStatus:
         began=_moment(job.time) if job else None,
         ended=_moment(cost.ended_at(run)) if run and outcome != "running" else None,
         cost=cost.of(run, ledger, outcome == "running") if run else None,
+        lost_jobs=[str(lost) for each in submissions if (lost := each.lost.read())],
     )
 
 

@@ -25,12 +25,16 @@ _LEAST_SHARED_MEMORY = 2**28
 _OFF = ("0", "false", "no", "off")
 
 
+def are_expected() -> bool:
+    return os.environ.get(GPUS_VARIABLE, "0").strip().lower() not in (*_OFF, "")
+
+
 def check(here: Supervision[PlanT]) -> None:
     """In a process of its own: CUDA does not survive a fork, and user code may yet choose its devices."""
-    if os.environ.get(GPUS_VARIABLE, "0").strip().lower() in (*_OFF, ""):
+    if not are_expected():
         return
     log = here.scratch / f"{_PROBE}.log"
-    here.children.start(_PROBE, _probe, str(log), {})
+    here.children.start(_PROBE, probe, str(log), {})
     for _ in range(_PROBE_SECONDS * 10):
         if ended := here.children.reap(0.1):
             if ended[0].code == 0:
@@ -43,7 +47,8 @@ def check(here: Supervision[PlanT]) -> None:
     )
 
 
-def _probe() -> int:
+def probe() -> int:
+    """Prints why TensorFlow cannot use the GPUs, if so, and returns an exit status."""
     imports.preload()
     if not runtime.has_gpu():
         print(f"TensorFlow sees no GPU. {_why_not(runtime.is_built_for_gpus())}")

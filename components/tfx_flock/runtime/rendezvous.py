@@ -21,6 +21,11 @@ def note_progress(place: Location, generation: int) -> None:
     Note(place / f"{generation}.{_SAVED}", Timed).write(Timed())
 
 
+def progress(place: Location) -> int:
+    """How many generations have saved work."""
+    return sum(name.endswith(f".{_SAVED}") for name in place.names())
+
+
 class Rendezvous:
     """One member's link to its gang. `me` is also the name of this member's process."""
 

@@ -48,6 +48,11 @@ def staged(run: Run, plan: Plan, check_in: Callable[[], object] = lambda: None) 
         yield folder
 
 
+def size_of(uris: Sequence[str]) -> int:
+    """In bytes, as far as their stores' listings say."""
+    return sum(entry.size or 0 for uri in uris for entry in Location.of(uri).walk())
+
+
 def copy_of(uri: str, plan: Plan, folder: Path | None) -> str:
     """What user code gets for an input."""
     is_there = folder and uri in plan.staged_inputs and (folder / _WHOLE).exists()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import shutil
 import tempfile
 import time
@@ -14,14 +15,15 @@ from typing import Generic
 from tfx_flock.cluster import Cluster
 from tfx_flock.processes.children import Children, Environment, Exit
 from tfx_flock.recovery import notice
-from tfx_flock.runtime import logs, program
+from tfx_flock.runtime import logs, orphans, program
 from tfx_flock.runtime.program import Context, Milestone, PlanT, Program
 from tfx_flock.storage.invocation import Invocation
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.polling import EXPECTANT_SECONDS, QUIET_SECONDS, Backoff
 from tfx_flock.storage.run import Run
-from tfx_flock.storage.signals import Arrived, Left, Signal, Signals
+from tfx_flock.storage.signals import Arrived, Left, Replaced, Signal, Signals
 from tfx_flock.storage.stores.base import StorageError, Unavailable
+from tfx_flock.storage.submission import NUMBER_VARIABLE
 
 _DEPARTURE_SECONDS = 10.0
 
@@ -32,6 +34,10 @@ class Aborted(Exception):
 
 class Superseded(Exception):
     """The news that this replica was given up for lost, as after a partition, and has been replaced."""
+
+
+class JobReplaced(Superseded):
+    """The same news of this replica's whole job."""
 
 
 class Supervision(Generic[PlanT]):
@@ -47,6 +53,9 @@ class Supervision(Generic[PlanT]):
         self.looks = Backoff(run.place, QUIET_SECONDS)
         self.staged: Path | None = None
         self._contexts: dict[str, Context[PlanT]] = {}
+        self._replacement = Replaced(int(os.environ.get(NUMBER_VARIABLE, "1")))
+        patience = invocation.orphan_timeout if cluster.is_chief else None
+        self._executor = orphans.ExecutorWatch(run, patience) if patience else None
 
     @property
     def is_finished(self) -> bool:
@@ -54,7 +63,7 @@ class Supervision(Generic[PlanT]):
 
     @property
     def is_superseded(self) -> bool:
-        return self._arrival is not None and self.signals.supersede(self._arrival)
+        return self._replacement in self.signals or bool(self._arrival and self.signals.supersede(self._arrival))
 
     def arrive(self) -> None:
         self._arrival = self.run.signals().next_arrival(self.cluster.name)
@@ -107,6 +116,8 @@ class Supervision(Generic[PlanT]):
         """Waits a moment, and returns the children that have ended. Raises what `look` does."""
         ended = self.children.reap(0.1)
         self.logs.sync()
+        if self._executor and not self.is_finished:
+            self._executor.check()
         for name in (child.name for child in ended if child.name in self._contexts):
             if failure := self._contexts[name].unrecorded_failure():
                 raise StorageError(failure)
@@ -136,5 +147,7 @@ class Supervision(Generic[PlanT]):
             return
         if self.signals.is_aborted:
             raise Aborted
+        if self._replacement in signals:
+            raise JobReplaced
         if self.is_superseded:
             raise Superseded

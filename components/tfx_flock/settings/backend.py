@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, ClassVar
 
 from typing_extensions import Self
 
+from tfx_flock import jsonable
 from tfx_flock.cluster import VARIABLES
+from tfx_flock.errors import ConfigError
 from tfx_flock.settings.base import WEEK, Seconds, Settings, between
 
 _Price = Annotated[float, between(0, 1e9)]
+MAX_FALLBACKS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +31,14 @@ class BackendSettings(Settings):
     timeout: Seconds = WEEK
     env: dict[str, str] = field(default_factory=dict)
     hourly_price: _Price | dict[str, _Price] | None = None
+    fallbacks: Sequence[object] | None = None
+    """Each is a backend's settings, or a dict of changes to these. They are kept as their JSON."""
+    fallback_after: Seconds | None = None
+
+    def __post_init__(self) -> None:
+        if self.fallbacks is not None:
+            object.__setattr__(self, "fallbacks", _as_json(self.fallbacks, type(self).__name__) or None)
+        super().__post_init__()
 
     def hourly_cost(self, machines: Mapping[str, int]) -> float | None:
         """Of so many machines of each type."""
@@ -48,8 +62,30 @@ class BackendSettings(Settings):
 
     def _check(self) -> None:
         super()._check()
+        if self.fallback_after and not self.fallbacks:
+            self._refuse("fallback_after", "It has no effect without fallbacks. Give some, or use timeout")
         for name in self.env:
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
                 self._refuse("env", f"{name!r} is not a variable name. Use letters, digits and _")
             if name in VARIABLES:
                 self._refuse("env", f"Each replica gets a {name} of its own, so remove it")
+
+
+def _as_json(fallbacks: object, owner: str) -> list[object]:
+    """Its errors show no values, which may be credentials."""
+
+    def spell(value: object) -> object:
+        if isinstance(value, Settings):
+            return json.loads(value.to_json())
+        return os.fspath(value) if isinstance(value, os.PathLike) else jsonable.plain(value)
+
+    is_list = isinstance(fallbacks, list | tuple) and all(
+        isinstance(each, BackendSettings | dict) for each in fallbacks
+    )
+    with contextlib.suppress(TypeError):
+        if is_list and len(found := json.loads(json.dumps(fallbacks, default=spell))) <= MAX_FALLBACKS:
+            return list(found)
+    raise ConfigError(
+        f"{owner}(fallbacks=...): it must be a list of up to {MAX_FALLBACKS} backends' settings, or dicts of changes "
+        "to these, such as [{'region': 'us-east1'}]."
+    )

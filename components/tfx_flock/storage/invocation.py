@@ -114,6 +114,8 @@ class Invocation:
     plan: Plan
     is_remote: bool
     token: str = field(repr=False)
+    orphan_timeout: float | None = None
+    """How long the job may go on with no sign of life from an executor."""
 
 
 def new_token() -> str:

@@ -8,6 +8,7 @@ import io
 import json
 import os
 import shutil
+import socket
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ import tenacity
 from tfx_flock.processes import activity
 from tfx_flock.storage.ranges import RangeReader
 from tfx_flock.storage.stores import disk, table
-from tfx_flock.storage.stores.base import Entry, Store, Unavailable
+from tfx_flock.storage.stores.base import Entry, NoCredentials, StorageError, Store, Unavailable
 
 _T = TypeVar("_T")
 
@@ -28,6 +29,8 @@ BRIEF_SECONDS = 20.0
 """For a person at a terminal, and for a process that is failing already."""
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _TRIES_BETWEEN_WARNINGS = 6
+_have_answered: set[str] = set()
+"""The schemes whose stores have, in this process or before it was forked."""
 
 
 def is_local(uri: str) -> bool:
@@ -116,6 +119,10 @@ class Location:
 
         return self.attempt(fetch)
 
+    def read_from(self, start: int, size: int) -> bytes:
+        """The rest of an object whose size is known."""
+        return self.attempt(lambda store: store.read_range(self.uri, start, size)) if start < size else b""
+
     def open(self) -> IO[bytes]:
         """A stream, for objects too large to read whole."""
 
@@ -175,28 +182,65 @@ class Location:
             else:
                 child.delete()
 
+    def erase(self) -> None:
+        """Deletes this object or folder, with all that is in it."""
+        if self.is_local and self.is_directory():
+            shutil.rmtree(self.uri)
+        elif self.is_local:
+            self.delete()
+        else:
+            self.clear()
+
     def attempt(self, operation: Callable[[Store], _T]) -> _T:
         """Calls `operation` until it does not raise Unavailable."""
         store = table.store_of(self.uri)
         if self.is_nearby or not self.patience:
-            return operation(store)
+            return self._try(operation, store)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Unavailable),
             wait=tenacity.wait_exponential_jitter(_FIRST_DELAY, _LONGEST_DELAY, jitter=_FIRST_DELAY),
-            stop=tenacity.stop_after_delay(self.patience),
+            stop=self._is_in_vain,
             before_sleep=self._warn,
         )
         try:
             with activity.resting():
-                return retrying(operation, store)
+                return retrying(self._try, operation, store)
         except tenacity.RetryError as error:
             cause = error.last_attempt.exception()
+            if advice := self._doubt(cause):
+                raise StorageError(f"{cause} {advice}") from None
             raise Unavailable(f"{cause} It was tried for {self.patience:g} s.") from None
+
+    def _try(self, operation: Callable[[Store], _T], store: Store) -> _T:
+        try:
+            answer = operation(store)
+        except FileNotFoundError:
+            _have_answered.add(table.scheme_of(self.uri))
+            raise
+        _have_answered.add(table.scheme_of(self.uri))
+        return answer
+
+    def _doubt(self, error: BaseException | None) -> str | None:
+        """Why this is more likely a mistake than an outage, for a store that has never answered."""
+        while error and table.scheme_of(self.uri) not in _have_answered:
+            if isinstance(error, socket.gaierror):
+                return "The host name does not resolve. Check the store's endpoint, such as AWS_ENDPOINT_URL."
+            if isinstance(error, NoCredentials):
+                return "The machine's credential server has not given any either."
+            error = error.__cause__ or error.__context__
+        return None
+
+    def _patience_with(self, state: tenacity.RetryCallState) -> float:
+        is_doubtful = state.outcome and self._doubt(state.outcome.exception())
+        return min(self.patience, FIRST_ANSWER_SECONDS) if is_doubtful else self.patience
+
+    def _is_in_vain(self, state: tenacity.RetryCallState) -> bool:
+        return (state.seconds_since_start or 0) >= self._patience_with(state)
 
     def _warn(self, state: tenacity.RetryCallState) -> None:
         """Not through logging, whose warnings are sent to this very store."""
         if state.outcome and state.attempt_number % _TRIES_BETWEEN_WARNINGS == 0:
-            left = self.patience - (state.seconds_since_start or 0)
+            left = self._patience_with(state) - (state.seconds_since_start or 0)
             with contextlib.suppress(OSError):
                 print(
                     f"WARNING: {state.outcome.exception()} Trying for {left:.0f} s more.", file=sys.stderr, flush=True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import os
 import time
 from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
@@ -17,6 +19,19 @@ VERSION = 1
 _T = TypeVar("_T")
 
 JobOutcome = Literal["succeeded", "failed", "cancelled", "abandoned"]
+
+
+class Cause(str, enum.Enum):
+    """Why a job has ended early, as far as its backend can tell."""
+
+    PERMANENT = "permanent"
+    """Another job with the same settings would end the same way, or somebody has ended this one."""
+    INTERRUPTED = "interrupted"
+    """A replica was killed or lost, and the service did not start it again."""
+    STOCKOUT = "stockout"
+    """The service had no machines, or took them back."""
+    WAITED_OUT = "waited_out"
+    """Machines or quota were waited for, as long as the settings allow."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,26 @@ class Submitted(Timed):
     machines: dict[str, int] = field(default_factory=dict)
     """How many of each type."""
     hourly_cost: float | None = None
+    choice: int = 0
+    """Which settings it has: 0 for the backend's own, and then its fallbacks."""
+
+
+@dataclass(frozen=True)
+class Lost(Timed):
+    """The end of a job that had no result, and no failure on record."""
+
+    job: str | None
+    choice: int
+    cause: Cause
+    reason: str
+    progress: int
+    """A count that grows whenever the step saves work."""
+    billed_until: float
+    amendments: JsonObject = field(default_factory=dict)
+    """Changes to its settings, for the jobs after it."""
+
+    def __str__(self) -> str:
+        return f"{self.job or 'A job'} {self.reason.strip().partition(os.linesep)[0]}"
 
 
 @dataclass(frozen=True)
@@ -80,7 +115,7 @@ class Reattached(Timed):
 
 @dataclass(frozen=True)
 class Closed(Timed):
-    """How a job has ended."""
+    """How a run has ended, and its last job."""
 
     outcome: JobOutcome
     job: str | None

@@ -13,6 +13,7 @@ from tfx_flock.storage.invocation import Invocation
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.notes import Note
 from tfx_flock.storage.signals import Fact, Failed, Signals
+from tfx_flock.storage.submission import LATER_JOBS, Submission
 
 STATE_FOLDER = ".flock"
 POINTER = "state_directory.json"
@@ -25,7 +26,7 @@ def pointer_in(folder: Location) -> Note[notes.Pointer]:
 
 @dataclass(frozen=True)
 class State:
-    """What outlasts a job: a search's record, and a folder for each job that has worked on the step."""
+    """What outlasts a run: a search's record, and a folder for each try of the step."""
 
     place: Location
 
@@ -64,7 +65,7 @@ def claims_of(journal: Location) -> Location:
 
 @dataclass(frozen=True)
 class Run:
-    """One job's folder, through which its executor and replicas talk."""
+    """The folder of one try of a step, through which its executor and the replicas of its jobs talk."""
 
     place: Location
 
@@ -78,7 +79,7 @@ class Run:
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(self.place.uri.encode()).hexdigest()[:24]
+        return self.submission(1).key
 
     @property
     def state(self) -> State:
@@ -93,16 +94,26 @@ class Run:
 
     @property
     def submitted(self) -> Note[notes.Submitted]:
-        return Note(self.place / "job.json", notes.Submitted)
+        """The note on its first job."""
+        return self.submission(1).submitted
+
+    def submission(self, number: int) -> Submission:
+        return Submission(self.place, number)
+
+    def submissions(self) -> list[Submission]:
+        """Oldest first. There is always a first, whose notes may be missing."""
+        later = [self.submission(int(name)) for name in (self.place / LATER_JOBS).names() if name.isdecimal()]
+        if later and not later[-1].submitted.read():  # On a disk, the folder is made before the note.
+            later.pop()
+        return [self.submission(1), *later]
+
+    @property
+    def executor_heartbeat(self) -> Note[notes.Timed]:
+        return Note(self.place / "executor.json", notes.Timed)
 
     @property
     def reattached(self) -> Note[notes.Reattached]:
         return Note(self.place / "reattached.json", notes.Reattached)
-
-    @property
-    def queued(self) -> Note[notes.Duration]:
-        """How long the job has waited without machines."""
-        return Note(self.place / "queued.json", notes.Duration)
 
     def trained(self, generation: int) -> Note[notes.Duration]:
         return Note(self.place / "trained" / f"{generation}.json", notes.Duration)
@@ -110,11 +121,6 @@ class Run:
     def seconds_trained(self) -> float:
         found = (self.trained(int(name)).read() for name in _stems(self.place / "trained") if name.isdigit())
         return sum(each.seconds for each in found if each)
-
-    def billed_since(self) -> float | None:
-        """As if all the time in a queue had come first."""
-        job, queued = self.submitted.read(), self.queued.read()
-        return job.time + (queued.seconds if queued else 0) if job else None
 
     @property
     def closed(self) -> Note[notes.Closed]:

@@ -52,7 +52,14 @@ class Left:
     replica: str
 
 
-Fact = Signal | Failed | Done | Arrived | Left
+@dataclass(frozen=True)
+class Replaced:
+    """The executor has given this job up. Any replica of it that is still alive must end."""
+
+    job: int
+
+
+Fact = Signal | Failed | Done | Arrived | Left | Replaced
 
 
 def spell(fact: Fact) -> str:
@@ -67,6 +74,8 @@ def spell(fact: Fact) -> str:
             return f"arrived.{fact.replica}.{fact.incarnation}"
         case Left():
             return f"left.{fact.replica}"
+        case Replaced():
+            return f"replaced.{fact.job}"
 
 
 def parse(name: str) -> Fact | None:
@@ -81,6 +90,8 @@ def parse(name: str) -> Fact | None:
             return Arrived(replica, *incarnation[:1])
         case ["left", replica]:
             return Left(replica)
+        case ["replaced", job] if job.isdecimal():
+            return Replaced(int(job))
     return None
 
 

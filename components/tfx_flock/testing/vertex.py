@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import os
 import re
 import tempfile
@@ -30,6 +31,7 @@ _METHODS = {
     "cancel": ("CancelCustomJob", api.CancelCustomJobRequest, empty_pb2.Empty.SerializeToString),
 }
 _CODES = grpc.StatusCode
+_SHORTAGES = ("stockout", "queue", "quota", None)
 
 
 class VertexEmulator:
@@ -58,6 +60,7 @@ class VertexEmulator:
         self._jobs: dict[str, EmulatedJob] = {}
         self._faults: dict[str, list[tuple[grpc.StatusCode, bool]]] = defaultdict(list)
         self._delays: dict[int, float] = {}
+        self._shortages: dict[str, str | None] = {}
         self._lock = threading.Lock()
         self._cleanup = contextlib.ExitStack()
 
@@ -105,8 +108,20 @@ class VertexEmulator:
         """In jobs created from now on, this pool's replicas start late."""
         self._delays[pool] = seconds
 
+    def run_short(self, of: str, how: str | None = "stockout") -> None:
+        """Leaves no machines of a region, a machine type or a strategy, such as "spot". Jobs that run go on.
+
+        With "stockout" a job then fails, with "queue" it waits, and with "quota" it is refused. None ends the shortage.
+        """
+        if how not in _SHORTAGES:
+            raise ValueError(f"run_short({of!r}, {how!r}): give one of {_SHORTAGES}.")
+        self._shortages[of] = how
+
     def preempt(self, name: str, replica: tuple[int, int] | None = None) -> None:
-        """Kills and restarts a whole job, as Spot pre-emption does, or one `(pool, index)`, as maintenance does."""
+        """Kills and restarts a whole job, as Spot pre-emption does, or one `(pool, index)`, as maintenance does.
+
+        The seventh pre-emption fails the job.
+        """
         self._jobs[name].order(replica or "stockout")
 
     def _handler(self, method: str) -> Callable[[object, grpc.ServicerContext], object]:
@@ -123,14 +138,25 @@ class VertexEmulator:
     def _create(self, request: api.CreateCustomJobRequest, context: grpc.ServicerContext) -> api.CustomJob:
         if problems := list(vertex_rules.violations(request.custom_job, _region(request.parent, context))):
             context.abort(_CODES.INVALID_ARGUMENT, " ".join(problems))
+        shortage = functools.partial(self._shortage, _region(request.parent, context), _copy(request.custom_job))
+        if shortage() == "quota":
+            context.abort(_CODES.RESOURCE_EXHAUSTED, "The following quota metrics exceed quota limits: training CPUs.")
         job, number = request.custom_job, str(len(self._jobs) + 1)
         job.name, job.state = f"{request.parent}/customJobs/{number}", api.JobState.JOB_STATE_PENDING
         job.create_time = datetime.datetime.now(datetime.timezone.utc)
         (self._folder / number).mkdir()
         reply = _copy(job)
-        self._jobs[job.name] = EmulatedJob(job, self._runtime, self._folder / number, self._delays, self._require_gpus)
+        self._jobs[job.name] = EmulatedJob(
+            job, self._runtime, self._folder / number, self._delays, self._require_gpus, shortage
+        )
         self._jobs[job.name].thread.start()
         return reply
+
+    def _shortage(self, region: str, job: api.CustomJob) -> str | None:
+        strategy = job.job_spec.scheduling.strategy
+        needs = [region, strategy.name.lower() if strategy else "standard"]
+        needs += [pool.machine_spec.machine_type for pool in job.job_spec.worker_pool_specs]
+        return next(filter(None, map(self._shortages.get, needs)), None)
 
     def _get(self, request: api.GetCustomJobRequest, context: grpc.ServicerContext) -> api.CustomJob:
         return _copy(self._find(request.name, context).job)

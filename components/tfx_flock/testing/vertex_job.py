@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from google.cloud import aiplatform_v1
@@ -26,6 +27,9 @@ _CRASHES = {6, 11, 134, 139}
 _LIMITS = {"crash": 3, "retry": 3, "stockout": 6, "replica": 5}
 _DEFAULT_TIMEOUT = 7 * 24 * 3600
 _GRACE_SECONDS = 5
+_PREEMPTED, _INTERNAL_ERROR = "STOCKOUT: the Spot machines were pre-empted.", "Internal error occurred."
+_NO_MACHINES = "Resources are insufficient in this region. Please try a different region."
+_CODES = {"": 0, _PREEMPTED: 8, _NO_MACHINES: 8, _INTERNAL_ERROR: 13}
 _WITHOUT_GPUS = {GPUS_VARIABLE: "0", REDUCTION_VARIABLE: ""}
 
 
@@ -39,7 +43,9 @@ class EmulatedJob:
         logs: Path,
         delays: Mapping[int, float],
         require_gpus: bool,
+        shortage: Callable[[], str | None],
     ) -> None:
+        self._shortage = shortage
         self.job, self.logs = job, logs
         self.created = time.monotonic()
         self._runtime, self._delays = runtime, dict(delays)
@@ -78,7 +84,8 @@ class EmulatedJob:
         finally:
             self._stop_all(_GRACE_SECONDS)
             self._ports.close()
-            self.job.error = {"code": 3 if message else 0, "message": message}
+            self.job.error = {"code": _CODES.get(message, 3), "message": message}
+            self.job.end_time = datetime.datetime.now(datetime.timezone.utc)
             self.job.state = state
 
     def _step(self) -> tuple[aiplatform_v1.JobState, str] | None:
@@ -97,10 +104,11 @@ class EmulatedJob:
                 self.job.state = _STATES.JOB_STATE_CANCELLING
                 return _STATES.JOB_STATE_CANCELLED, "CANCELED"
             if order == "stockout":
-                return self._restart_job("stockout", "STOCKOUT: the Spot machines were pre-empted.")
+                return self._restart_job("stockout", _PREEMPTED)
             if isinstance(order, tuple) and order in self._running:
-                self._running.pop(order).remove()
-                self._due[order] = time.monotonic()
+                return self._take_down(order)
+        if not self._running and (shortage := self._shortage()):
+            return None if shortage == "queue" else (_STATES.JOB_STATE_FAILED, _NO_MACHINES)
         for replica in [replica for replica, due in self._due.items() if due <= time.monotonic()]:
             self._start(replica)
         for replica, container in list(self._running.items()):
@@ -115,14 +123,16 @@ class EmulatedJob:
         message = f"The replica workerpool{replica[0]}-{replica[1]} exited with a non-zero status of {code}."
         if code in _CRASHES:
             return self._restart_job("crash", message)
-        if code < 128:
-            return _STATES.JOB_STATE_FAILED, message
+        return _STATES.JOB_STATE_FAILED, message  # No other status is documented as retried, not even a signal's.
+
+    def _take_down(self, replica: Replica) -> tuple[aiplatform_v1.JobState, str] | None:
+        self._running.pop(replica).remove()
         self._restarts[replica] += 1
         scheduling = self.job.job_spec.scheduling
         if self._restarts[replica] > _LIMITS["replica"] or (
             scheduling.restart_job_on_worker_restart and not scheduling.disable_retries
         ):
-            return self._restart_job("retry", message)
+            return self._restart_job("retry", _INTERNAL_ERROR)
         self._due[replica] = time.monotonic()
         return None
 
@@ -143,8 +153,11 @@ class EmulatedJob:
         self._restarts -= Counter({replica: self._restarts[replica] for replica in replicas})
 
     def _stop_all(self, grace: float) -> None:
-        for container in self._running.values() if grace else ():
-            container.terminate()
+        for container in self._running.values():
+            if grace:
+                container.terminate()
+            else:
+                container.kill()
         while self._running:
             self._running.popitem()[1].remove(grace)
 

@@ -44,6 +44,11 @@ def violations(job: CustomJob, region: str) -> Iterator[str]:
         pool.machine_spec.accelerator_count and pool.machine_spec == pools[0].machine_spec for pool in pools
     ):
         yield "FLEX_START needs the same machine, with GPUs, in every pool."
+    if spec.scheduling.strategy.name == "FLEX_START":
+        if pools and not re.search(r"_(L4|A100|H100|H200|B200)(_|$)", pools[0].machine_spec.accelerator_type.name):
+            yield "FLEX_START takes L4, A100, H100, H200 and B200 GPUs."
+        if spec.scheduling.timeout and spec.scheduling.timeout.total_seconds() > 7 * 24 * 3600:
+            yield "FLEX_START takes a timeout of 7 days at most."
     if spec.tensorboard and not (
         spec.service_account and spec.base_output_directory and f"/locations/{region}/" in spec.tensorboard
     ):
@@ -56,7 +61,8 @@ def compile_filter(text: str) -> Callable[[CustomJob], bool]:
     text, position = text.strip(), 0
     while position < len(text):
         match = _TERM.match(text, position)
-        if not match:
+        # Nothing shows that the service reads a bare value that starts with a digit as text.
+        if not match or (match[5] or "")[:1].isdigit():
             raise ValueError(f"Invalid filter at {text[position:]!r}.")
         value = match[5] or re.sub(r"\\(.)", r"\1", match[4])
         clauses[-1].append(_term(bool(match[1]), match[2], match[3], value))

@@ -14,6 +14,7 @@ from tfx_flock.jsonable import JsonObject
 from tfx_flock.launch import component, examples, launch, preflight, user_code
 from tfx_flock.launch.step import Properties, Step, uris
 from tfx_flock.report import cost
+from tfx_flock.runtime import rendezvous
 from tfx_flock.runtime.program import Artifacts, Context
 from tfx_flock.settings.work import Replicas
 from tfx_flock.storage.invocation import TrainingPlan
@@ -58,6 +59,7 @@ class TrainerExecutor(component.Executor):
                 has_outputs=lambda: any(model.files()),
                 run_here=_train_here,
                 show_progress=_EpochPrinter(step),
+                progress=lambda run: rendezvous.progress(run.gang()),
             ).run()
         except BaseException:
             with contextlib.suppress(OSError):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import math
 import threading
 from collections.abc import Iterator
 
@@ -14,6 +13,7 @@ import threadpoolctl
 from tfx_flock import jsonable, schedulers
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.processes import activity
+from tfx_flock.report import cost
 from tfx_flock.runtime.program import Blamed, Context, Ending, Milestone
 from tfx_flock.schedulers import first_points
 from tfx_flock.schedulers.warm_start import WarmStart
@@ -70,12 +70,6 @@ def watching_for_stop(run: Run, service: Service) -> Iterator[None]:
         is_over.set()
 
 
-def _end_of_money(run: Run, max_cost: float | None) -> float:
-    if not (max_cost and (job := run.submitted.read()) and job.hourly_cost):
-        return math.inf
-    return (run.billed_since() or job.time) + 3600 * max_cost / job.hourly_cost
-
-
 def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search: Search) -> Service:
     plan, oracle = context.plan, user.tuner.oracle
     rules = Rules(
@@ -83,7 +77,7 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
         oracle.max_retries_per_trial,
         oracle.max_consecutive_failed_trials,
         user.space_may_grow,
-        _end_of_money(context.run, search.max_cost),
+        cost.end_of_money(context.run, search.max_cost),
         user.has_own_ranking,
     )
     warm_start = WarmStart(plan.warm_points, search.warm_start_trials, rules.space_may_grow, plan.pruned_points)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
 
 from tfx_flock.launch import component, examples, launch, preflight, user_code
@@ -10,6 +11,7 @@ from tfx_flock.launch.step import Properties, Step
 from tfx_flock.report import cost, sources
 from tfx_flock.report.live import LiveView
 from tfx_flock.runtime.program import Artifacts, Context
+from tfx_flock.search import events, journal
 from tfx_flock.search.events import TrialStatus
 from tfx_flock.search.ledger import Ledger
 from tfx_flock.storage import notes
@@ -62,6 +64,8 @@ class TunerExecutor(component.Executor):
                 has_outputs=lambda: outputs.exist(best, results),
                 run_here=_search_here,
                 show_progress=view.show,
+                progress=_progress,
+                is_overspent=lambda run: cost.spent_before_last_job(run) >= (search.max_cost or math.inf),
             ).run()
         result = run.search_result.read()
         step.record({"job_name": name, **({"best_score": result.best_score} if result else {})})
@@ -79,6 +83,17 @@ def _draws(state: State) -> str:
         if (earlier := run.invocation.read()) and isinstance(earlier.plan, SearchPlan):
             return earlier.plan.draws
     return secrets.token_hex(8)
+
+
+def _progress(run: Run) -> int:
+    """The checkpoints and results that this run has added to the journal."""
+    count, is_ours = 0, False
+    for event in journal.Reader(run.state.journal).read().events:
+        if isinstance(event, events.Opened):
+            is_ours = event.run == run.name
+        is_result = isinstance(event, events.Finished) and (event.outcome.is_scored or not event.retry)
+        count += is_ours and (is_result or isinstance(event, events.Saved))
+    return count
 
 
 def _search_here(context: Context[SearchPlan]) -> None:

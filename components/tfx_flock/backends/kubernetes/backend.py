@@ -7,6 +7,7 @@ import logging
 import os
 import socket
 import time
+from datetime import datetime
 
 from tfx_flock.backends.job import KEY_LABEL, Capacity, Job, JobState, Status
 from tfx_flock.backends.kubernetes import manifests
@@ -14,9 +15,12 @@ from tfx_flock.backends.kubernetes.api import Api, Forbidden
 from tfx_flock.backends.kubernetes.manifests import Manifest
 from tfx_flock.backends.kubernetes.pods import (
     STARTING_SECONDS,
+    exit_code,
+    has_ended,
     is_beyond_doubt,
     is_chief,
     last_words,
+    needs_root,
     why_it_cannot_start,
     why_pending,
 )
@@ -24,9 +28,14 @@ from tfx_flock.backends.kubernetes.settings import Kubernetes
 from tfx_flock.backends.rendering import overlay
 from tfx_flock.errors import ConfigError, JobError
 from tfx_flock.storage.location import Location
+from tfx_flock.storage.notes import Cause
 
 POD_VARIABLE = "TFX_FLOCK_POD_NAME"
 _PROBLEMS_SHOWN = 3
+_KUBELET_SECONDS = 10
+"""For a kubelet to report a pod that it has killed."""
+_QUOTA_SECONDS = 60
+"""For a quota to notice that earlier pods have gone."""
 
 
 class KubernetesBackend:
@@ -38,6 +47,8 @@ class KubernetesBackend:
         self._settings = settings
         self._stalled_since: dict[str, float] = {}
         self._running_since: dict[str, float] = {}
+        self._short_since: dict[str, float] = {}
+        self._terminating_since: dict[str, float] = {}
         self._have_started: set[str] = set()
         self._lacks_events = False
 
@@ -79,40 +90,77 @@ class KubernetesBackend:
     def status(self, name: str) -> Status:
         jobs = self._jobs(name)
         primary = self._primary(name, jobs)
-        if primary is None:
-            return Status(JobState.CANCELLED, "it was deleted")
-        if _condition(primary, "Complete", "SuccessCriteriaMet", "Succeeded"):
+        if primary and _condition(primary, "Complete", "SuccessCriteriaMet", "Succeeded"):
             return Status(JobState.SUCCEEDED)
         pods = self._api.select("Pod", labels=_selector(name))
+        stranded = [pod for pod in pods if self._is_stranded(pod)]
+        if primary is None:
+            is_gone = all(has_ended(pod) or pod in stranded for pod in pods)
+            return Status(JobState.CANCELLED, "it was deleted") if is_gone else Status(JobState.RUNNING, "cancelling")
         if failure := next(filter(None, (_condition(job, "Failed", "FailureTarget") for job in jobs)), None):
-            lines = [
-                failure.get("message") or failure.get("reason", ""),
-                *self._problems(jobs, pods),
-                *last_words(pods),
-            ]
-            return Status(JobState.FAILED, "\n".join(lines))
+            return self._failed(failure, jobs, pods)
         if primary["spec"].get("suspend") or _condition(primary, "Suspended"):
             self._stalled_since.pop(name, None)
+            self._short_since.pop(name, None)
             return Status(JobState.PENDING, "suspended until its queue admits it", is_queued=True)
-        chiefs = list(filter(is_chief, pods))
+        return self._lost(name, pods, stranded) or self._live(name, jobs, pods)
+
+    def _is_stranded(self, pod: Manifest) -> bool:
+        """Whether it should have ended by now. Only its node can say that it has, and that may never answer."""
+        if has_ended(pod) or "deletionTimestamp" not in pod["metadata"]:
+            return False
+        since = self._terminating_since.setdefault(pod["metadata"]["uid"], time.monotonic())
+        grace: int = pod["spec"].get("terminationGracePeriodSeconds", 30)
+        return time.monotonic() - since > grace + _KUBELET_SECONDS
+
+    def _failed(self, failure: Manifest, jobs: list[Manifest], pods: list[Manifest]) -> Status:
+        lines = [failure.get("message") or failure.get("reason", ""), *self._problems(jobs, pods), *last_words(pods)]
+        is_worn_out = failure.get("reason") == "BackoffLimitExceeded" or "backoff limit" in lines[0]
+        cause = Cause.INTERRUPTED if is_worn_out and not any(map(why_it_cannot_start, pods)) else Cause.PERMANENT
+        ended = failure.get("lastTransitionTime")
+        ended_at = datetime.strptime(ended, "%Y-%m-%dT%H:%M:%S%z").timestamp() if ended else None
+        return Status(JobState.FAILED, "\n".join(lines), cause=cause, exit_code=exit_code(pods), ended_at=ended_at)
+
+    def _lost(self, name: str, pods: list[Manifest], stranded: list[Manifest]) -> Status | None:
+        """The failures that Kubernetes would wait out for ever."""
+        if stranded:
+            # Its name stays in use, and in DNS, so a new pod needs a new job.
+            what = f"{stranded[0]['metadata']['name']} is on the node {stranded[0]['spec'].get('nodeName')}"
+            return Status(JobState.FAILED, f"{what}, which does not answer", cause=Cause.INTERRUPTED)
+        if any(map(needs_root, pods)):
+            reason = "its image runs as root, or as a user with no number, which PodSecurity's `restricted` forbids"
+            if self._settings.restricted is None:
+                return Status(JobState.FAILED, reason, cause=Cause.INTERRUPTED, amendments={"restricted": False})
+            return Status(JobState.FAILED, f"{reason}. Give it `USER 1000`, or a runAsUser in pod_template")
         # If an earlier chief did start, this one's trouble is its node's, and another pod may do better.
-        causes = [why_it_cannot_start(pod) or "" for pod in chiefs]
+        causes = [why_it_cannot_start(pod) or "" for pod in pods if is_chief(pod)]
         is_hopeless = causes and all(causes) and (len(causes) > 1 or is_beyond_doubt(causes[0]))
         if is_hopeless and name not in self._have_started:
             return Status(JobState.FAILED, f"its chief cannot start: {causes[-1]}")
+        return None
+
+    def _live(self, name: str, jobs: list[Manifest], pods: list[Manifest]) -> Status:
+        now, limit, chiefs = time.monotonic(), self._settings.start_timeout, list(filter(is_chief, pods))
         problems = "; ".join(self._problems(jobs, pods))
+        is_over_quota = "exceeded quota" in problems
+        is_short = is_over_quota or "Unschedulable" in problems or "is suspended" in problems
+        self._short_since[name] = self._short_since.get(name, now) if is_short else now
+        patience = min(limit, _QUOTA_SECONDS) if is_over_quota else limit
+        if self._settings.fallbacks and now - self._short_since[name] > patience:
+            return Status(JobState.FAILED, f"it lacked machines for {patience:g} s: {problems}", cause=Cause.WAITED_OUT)
         # A search does without workers that cannot start, and a training job names them itself.
         if running := [pod for pod in chiefs if pod["status"].get("phase") in ("Running", "Succeeded")]:
-            self._running_since.setdefault(running[0]["metadata"]["uid"], time.monotonic())
-            if time.monotonic() - self._running_since[running[0]["metadata"]["uid"]] > STARTING_SECONDS:
+            if now - self._running_since.setdefault(running[0]["metadata"]["uid"], now) > STARTING_SECONDS:
                 self._have_started.add(name)
             self._stalled_since.pop(name, None)
-            return Status(JobState.RUNNING, problems)
-        limit = self._settings.start_timeout
-        if time.monotonic() - self._stalled_since.setdefault(name, time.monotonic()) > limit:
-            cause = problems or "".join(last_words(chiefs)) or "Kubernetes gave no reason"
+            return Status(JobState.RUNNING, problems, is_short=is_short)
+        if now - self._stalled_since.setdefault(name, now) > limit:
+            reason = problems or "".join(last_words(chiefs)) or "Kubernetes gave no reason"
             hint = ". Its events may say more, and this account may not list them" if self._lacks_events else ""
-            return Status(JobState.FAILED, f"its chief did not start within start_timeout={limit:g} s: {cause}{hint}")
+            # Without events, a quota shows only as a job that has no pods.
+            cause = Cause.WAITED_OUT if is_short or (self._lacks_events and not pods) else Cause.PERMANENT
+            reason = f"its chief did not start within start_timeout={limit:g} s: {reason}{hint}"
+            return Status(JobState.FAILED, reason, cause=cause)
         return Status(JobState.PENDING, problems, is_queued=not any(pod["spec"].get("nodeName") for pod in pods))
 
     def cancel(self, name: str) -> None:
@@ -156,7 +204,8 @@ class KubernetesBackend:
             for job in jobs
             if job["spec"].get("suspend")
         ]
-        short = [job for job in jobs if not pods or len(pods) < sum(map(_replica_count, jobs))]
+        wanted = sum(map(_replica_count, jobs))
+        short = jobs if sum(pod["status"].get("phase") != "Failed" for pod in pods) < wanted else []
         # A refused pod, and a volume that will not mount, show only in events.
         for subject in short + ([] if found else pending[:1]):
             found += self._warnings_about(subject)[:1]

@@ -29,6 +29,16 @@ _PORT = 2222
 _SHARED_MEMORY = "tfx-flock-shm"
 _TFJOB_ROLES = {"chief": "Chief", "worker": "Worker", "ps": "PS", "evaluator": "Evaluator"}
 _RESTARTS_PER_REPLICA = 10
+_SPARE_DISK_BYTES = 2**29
+_LOST_NODE_TAINTS = ("node.kubernetes.io/unreachable", "node.kubernetes.io/not-ready")
+_LOST_NODE_SECONDS = 10
+"""In place of the usual 300. A node gets such a taint only after it has been silent for most of a minute."""
+_RESTRICTED = {
+    "runAsNonRoot": True,
+    "allowPrivilegeEscalation": False,
+    "capabilities": {"drop": ["ALL"]},
+    "seccompProfile": {"type": "RuntimeDefault"},
+}
 _KEEP_SECONDS = 3600
 """How long a finished job stays if its executor is not there to delete it."""
 
@@ -97,7 +107,7 @@ def _groups(settings: Kubernetes, job: Job, name: str) -> list[_Group]:
     groups: dict[str, _Group] = {}
     for role, count in job.counts.items():
         new = _Group(f"{name}-{role}" if groups else name, [])
-        groups.setdefault(json.dumps(_resources(settings, role)), new).roles.extend([role] * count)
+        groups.setdefault(json.dumps(_resources(settings, job, role)), new).roles.extend([role] * count)
     return list(groups.values())
 
 
@@ -136,7 +146,7 @@ def _pod(settings: Kubernetes, job: Job, role: Role, variables: list[Manifest]) 
         "command": [literal(word) for word in job.command],
         "env": [*env_list({**settings.env, **job.env}), *secrets, *variables],
         "ports": [{"name": "tfjob-port", "containerPort": _PORT}],
-        "resources": _resources(settings, role),
+        "resources": _resources(settings, job, role),
         "volumeMounts": [
             *({"name": name, "mountPath": path} for name, (_, path) in claims.items()),
             *settings.volume_mounts,
@@ -163,7 +173,8 @@ def _pod(settings: Kubernetes, job: Job, role: Role, variables: list[Manifest]) 
     labels = {key: value for key, value in settings.labels.items() if not key.startswith("kueue.x-k8s.io/")}
     metadata = {"labels": {**labels, **no_istio}, "annotations": {**no_istio, **no_linkerd}}
     pod = overlay({"metadata": without_empty(metadata), "spec": without_empty(spec)}, settings.pod_template)
-    merged: Manifest = overlay(_for_gpus(pod), {"metadata": {"labels": {KEY_LABEL: job.key, ROLE_LABEL: role}}})
+    pod = _restricted(settings, _evicted_soon(_for_gpus(pod)))
+    merged: Manifest = overlay(pod, {"metadata": {"labels": {KEY_LABEL: job.key, ROLE_LABEL: role}}})
     return merged
 
 
@@ -186,18 +197,50 @@ def _for_gpus(pod: Manifest) -> Manifest:
     return pod
 
 
+def _evicted_soon(pod: Manifest) -> Manifest:
+    """From a node that is lost, unless the user's own tolerations say otherwise."""
+    own = pod["spec"].get("tolerations", [])
+    ours = [
+        {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _LOST_NODE_SECONDS}
+        for key in _LOST_NODE_TAINTS
+        if key not in (toleration.get("key") for toleration in own)
+    ]
+    return {**pod, "spec": {**pod["spec"], "tolerations": [*own, *ours]}}
+
+
+def _restricted(settings: Kubernetes, pod: Manifest) -> Manifest:
+    """As PodSecurity's `restricted` asks. It is set on our container, as one of the user's may need root."""
+    container = pod["spec"]["containers"][0]
+    given = {**pod["spec"].get("securityContext", {}), **container.get("securityContext", {})}
+    is_root = given.get("runAsUser") == 0 or given.get("runAsNonRoot") is False
+    wants_more = is_root or given.get("privileged") or given.get("capabilities", {}).get("add")
+    if settings.restricted and is_root:
+        raise ConfigError(
+            "Kubernetes(restricted=True): its pods would run as root, either by pod_template or because the step "
+            "does and shares a volume with them. Give another runAsUser in pod_template."
+        )
+    if settings.restricted or (settings.restricted is None and not wants_more):
+        ours = {name: value for name, value in _RESTRICTED.items() if name not in given}
+        container["securityContext"] = overlay(ours, container.get("securityContext", {}))
+    return pod
+
+
 def pod_sizes(settings: Kubernetes, job: Job) -> dict[str, int]:
     counts: Counter[str] = Counter()
     for role, count in job.counts.items():
-        limits = _resources(settings, role).get("limits", {})
+        limits = _resources(settings, job, role).get("limits", {})
         counts[",".join(f"{name.rpartition('/')[2]}={size}" for name, size in limits.items()) or "pod"] += count
     return dict(counts)
 
 
-def _resources(settings: Kubernetes, role: Role) -> Manifest:
+def _resources(settings: Kubernetes, job: Job, role: Role) -> Manifest:
     by_role = (settings.chief, settings.worker, settings.parameter_server, settings.evaluator)
     wanted: Resources = by_role[ROLES.index(role)] or settings
     requests = {"cpu": None if wanted.cpu is None else str(wanted.cpu), "memory": wanted.memory}
     # The CPU limit also tells a replica how many cores it has to divide among its workers.
     limits = {**requests, "nvidia.com/gpu": str(wanted.gpus) if wanted.gpus else None}
+    # It has no limit, at which the pod would be evicted. Autopilot makes the request its limit, hence the room.
+    is_staged = job.staged_bytes and "TMPDIR" not in settings.env
+    staged = f"{math.ceil((job.staged_bytes + _SPARE_DISK_BYTES) / 2**30)}Gi" if is_staged else None
+    requests["ephemeral-storage"] = wanted.disk or staged
     return without_empty({"requests": without_empty(requests), "limits": without_empty(limits)})

@@ -25,6 +25,22 @@ def is_chief(pod: Manifest) -> bool:
     return (pod["metadata"]["labels"].get(manifests.ROLE_LABEL), index) == ("chief", "0")
 
 
+def has_ended(pod: Manifest) -> bool:
+    return pod["status"].get("phase") in ("Succeeded", "Failed")
+
+
+def needs_root(pod: Manifest) -> bool:
+    """Whether the kubelet refuses its image, whose user is root or has no number."""
+    return any("has runAsNonRoot and image" in waiting.get("message", "") for waiting in _states(pod, "waiting"))
+
+
+def exit_code(pods: list[Manifest]) -> int | None:
+    """The lowest that is a failure, as those of signals come from stopping the other pods."""
+    return min(
+        filter(None, (state.get("exitCode") for pod in pods for state in _states(pod, "terminated"))), default=None
+    )
+
+
 def why_pending(pod: Manifest) -> Iterator[str]:
     for condition in pod["status"].get("conditions", []):
         if (condition["type"], condition["status"]) == ("PodScheduled", "False"):

@@ -33,6 +33,7 @@ class Resources(Settings):
     )
     memory: _Memory | None = None
     gpus: Annotated[int, between(0, 64)] = 0
+    disk: _Memory | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +64,7 @@ class Kubernetes(BackendSettings, Resources):
     sidecar_injection: bool = False
     pod_template: dict[str, object] = field(default_factory=dict)
     start_timeout: Seconds = 900.0
+    restricted: bool | None = None
 
     def with_variables(self, env: Mapping[str, str], secret_env: Mapping[str, str]) -> Self:
         def lacking(given: Mapping[str, str]) -> dict[str, str]:

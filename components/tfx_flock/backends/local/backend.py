@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from tfx_flock.backends.job import Capacity, Job, JobState, Status
 from tfx_flock.backends.local.settings import Local
 from tfx_flock.cluster import VARIABLES
 from tfx_flock.processes.children import describe_exit
+from tfx_flock.storage.notes import Cause
 
 MAX_WORKERS = 256
 _GRACE_SECONDS = 10
@@ -88,7 +90,7 @@ class LocalBackend:
             code = host.process.poll()
             if code is None:
                 return Status(JobState.RUNNING)
-            self._close(host, Status(JobState.FAILED, _explain(host, code)) if code else Status(JobState.SUCCEEDED))
+            self._close(host, _failure(host, code) if code else Status(JobState.SUCCEEDED))
         return host.final or Status(JobState.RUNNING)
 
     def cancel(self, name: str) -> None:
@@ -113,10 +115,13 @@ def _name(key: str) -> str:
     return f"local-{key}"
 
 
-def _explain(host: _Host, code: int) -> str:
+def _failure(host: _Host, code: int) -> Status:
     with contextlib.suppress(FileNotFoundError):
-        return (host.folder / "reason.txt").read_text()
+        reason = (host.folder / "reason.txt").read_text()
+        found = re.match(r"replica \S+ exited with status (\d+)", reason)
+        return Status(JobState.FAILED, reason, exit_code=int(found[1]) if found else None)
     output = ""
     with contextlib.suppress(FileNotFoundError):
         output = (host.folder / "output.log").read_text(errors="replace")[-3000:]
-    return f"the job's host process {describe_exit(code)}\n{output}".rstrip()
+    cause = Cause.INTERRUPTED if code == -signal.SIGKILL else Cause.PERMANENT
+    return Status(JobState.FAILED, f"the job's host process {describe_exit(code)}\n{output}".rstrip(), cause=cause)

@@ -16,9 +16,10 @@ from google.cloud import aiplatform_v1
 from google.cloud.aiplatform_v1.services.job_service import transports
 from google.protobuf import json_format
 
-from tfx_flock.backends.job import KEY_LABEL, Capacity, Job, JobState, Status
+from tfx_flock.backends.job import KEY_LABEL, Capacity, Job, NoQuota, Status
 from tfx_flock.backends.vertex import request as vertex_request
 from tfx_flock.backends.vertex.settings import Vertex
+from tfx_flock.backends.vertex.states import status_of
 from tfx_flock.errors import ConfigError, JobError
 from tfx_flock.storage.location import is_local
 
@@ -27,18 +28,8 @@ _T = TypeVar("_T")
 EMULATOR_VARIABLE = "TFX_FLOCK_VERTEX_EMULATOR_HOST"
 
 _CALL_SECONDS = 60.0
-_FLEX_START = aiplatform_v1.Scheduling.Strategy.FLEX_START
-_STATES = {
-    "RUNNING": Status(JobState.RUNNING),
-    "UPDATING": Status(JobState.RUNNING, "updating"),
-    "CANCELLING": Status(JobState.RUNNING, "cancelling"),
-    "SUCCEEDED": Status(JobState.SUCCEEDED),
-    "CANCELLED": Status(JobState.CANCELLED),
-    "FAILED": Status(JobState.FAILED),
-    "EXPIRED": Status(JobState.FAILED, "expired"),
-    "PARTIALLY_SUCCEEDED": Status(JobState.FAILED, "only partly succeeded"),
-    "PENDING": Status(JobState.PENDING),
-}
+_FIRST_MINUTE = 60.0
+"""For a name that has never resolved, and for a quota, some of which are counted by the minute."""
 _TRANSIENT = (
     exceptions.ServerError,
     exceptions.TooManyRequests,
@@ -59,6 +50,7 @@ class VertexBackend:
         self._pace = 0.01 if self._emulator else 1.0
         self.poll_seconds = 10 * self._pace
         self._maybe_twice: dict[str, str] = {}
+        self._has_answered = False
 
     def capacity(self) -> Capacity:
         given = vertex_request.given_counts(self._settings)
@@ -102,7 +94,7 @@ class VertexBackend:
             tries += 1
             return str(self._client.create_custom_job(request=request, timeout=_CALL_SECONDS).name)
 
-        name: str = self._call("create the job", create, patience=900, first_delay=5)
+        name: str = self._call("create the job", create, patience=900, is_create=True)
         if tries > 1:
             self._maybe_twice[name] = job.key
         return name
@@ -110,13 +102,13 @@ class VertexBackend:
     def find(self, key: str) -> str | None:
         jobs = self._labelled(key)
         if len(jobs) > 1:
-            jobs = [job for job in jobs if not _status(job).state.is_final] or jobs
+            jobs = [job for job in jobs if not status_of(job).state.is_final] or jobs
             self._maybe_twice[jobs[0].name] = key
         return str(jobs[0].name) if jobs else None
 
     def status(self, name: str) -> Status:
         self._cancel_twins(name)
-        return _status(
+        return status_of(
             self._call("read the job", lambda: self._client.get_custom_job(name=name, timeout=_CALL_SECONDS))
         )
 
@@ -136,11 +128,11 @@ class VertexBackend:
     def _cancel_twins(self, name: str) -> None:
         """A listing may lag, so a job that was created twice can come to light at any time."""
         for job in self._labelled(self._maybe_twice[name]) if name in self._maybe_twice else ():
-            if job.name != name and not _status(job).state.is_final:
+            if job.name != name and not status_of(job).state.is_final:
                 self._cancel(job.name)
 
     def _labelled(self, key: str) -> list[aiplatform_v1.CustomJob]:
-        request = {"parent": vertex_request.parent(self._settings), "filter": f"labels.{KEY_LABEL}={key}"}
+        request = {"parent": vertex_request.parent(self._settings), "filter": f'labels.{KEY_LABEL}="{key}"'}
 
         def pages() -> Iterator[aiplatform_v1.CustomJob]:
             token = ""
@@ -152,23 +144,33 @@ class VertexBackend:
 
         return sorted(self._call("list jobs", lambda: list(pages())), key=lambda job: job.create_time)
 
-    def _call(self, what: str, call: Callable[[], _T], patience: float = 1800, first_delay: float = 1) -> _T:
+    def _call(self, what: str, call: Callable[[], _T], patience: float = 1800, is_create: bool = False) -> _T:
         def warn(state: tenacity.RetryCallState) -> None:
             error = state.outcome and state.outcome.exception()
             logging.getLogger(__name__).warning("Vertex AI could not %s, and will be asked again: %s", what, error)
 
-        first, most = first_delay * self._pace, 60 * self._pace
+        def is_in_vain(state: tenacity.RetryCallState) -> bool:
+            error = state.outcome and state.outcome.exception()
+            is_misnamed = not self._has_answered and "DNS resolution failed" in str(error)
+            has_other_way = isinstance(error, exceptions.TooManyRequests) and is_create and self._settings.fallbacks
+            limit = _FIRST_MINUTE if is_misnamed or has_other_way else patience
+            return (state.seconds_since_start or 0) >= limit * self._pace
+
+        first, most = (5 if is_create else 1) * self._pace, 60 * self._pace
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_TRANSIENT),
             wait=tenacity.wait_fixed(first) + tenacity.wait_random_exponential(first, most),
-            stop=tenacity.stop_after_delay(patience * self._pace),
+            stop=is_in_vain,
             before_sleep=warn,
             reraise=True,
         )
         try:
-            return retrying(call)
+            answer = retrying(call)
         except _SERVICE_ERRORS as error:
-            raise JobError(f"Vertex AI could not {what} in {vertex_request.parent(self._settings)}: {error}") from error
+            kind = NoQuota if is_create and isinstance(error, exceptions.TooManyRequests) else JobError
+            raise kind(f"Vertex AI could not {what} in {vertex_request.parent(self._settings)}: {error}") from error
+        self._has_answered = True
+        return answer
 
     @functools.cached_property
     def _client(self) -> aiplatform_v1.JobServiceClient:
@@ -179,12 +181,3 @@ class VertexBackend:
         return aiplatform_v1.JobServiceClient(
             transport=transports.JobServiceGrpcTransport(host=self._emulator, channel=channel)
         )
-
-
-def _status(job: aiplatform_v1.CustomJob) -> Status:
-    name = getattr(job.state, "name", f"state {job.state}").removeprefix("JOB_STATE_")
-    # Queued, paused, and any state that the service adds later, may all still run.
-    status = _STATES.get(name, Status(JobState.PENDING, name.lower()))
-    # Flex-start waits for capacity in the same state in which other jobs set their machines up.
-    is_queued = name in ("QUEUED", "PAUSED") or (name == "PENDING" and job.job_spec.scheduling.strategy == _FLEX_START)
-    return Status(status.state, ": ".join(filter(None, [status.reason, job.error.message])), is_queued)

@@ -15,13 +15,14 @@ from tfx_flock.backends.rendering import env_list, literal, overlay, without_emp
 from tfx_flock.backends.vertex.settings import Machine, Vertex
 from tfx_flock.cluster import REDUCTION_VARIABLE, ROLES, Role
 from tfx_flock.errors import ConfigError
-from tfx_flock.settings.base import suggest
+from tfx_flock.settings.base import WEEK, suggest
 
 Message = dict[str, Any]
 """A protobuf message, as its JSON."""
 
 _MAX_VARIABLES = 100
 _TPU = re.compile(r"cloud-tpu|ct\d|tpu")
+_FLEX_START_GPUS = ("L4", "A100", "H100", "H200", "B200")
 _PS_POOL = ROLES.index("ps")
 
 
@@ -175,15 +176,23 @@ def _check(spec: Message, region: str) -> None:
             )
         if ("accelerator_type" in machine) != ("accelerator_count" in machine):
             raise ConfigError(f"The machine_spec {machine} needs both accelerator_type and accelerator_count.")
-    machines = [pool.get("machine_spec", {}) for pool in pools]
-    is_uniform = all(machine == machines[0] for machine in machines)
-    if spec["scheduling"].get("strategy") == "FLEX_START" and not (is_uniform and "accelerator_type" in machines[0]):
-        raise ConfigError(f"Flex-start needs the same GPU machine in every pool, and they have {machines}.")
+    if spec["scheduling"].get("strategy") == "FLEX_START":
+        _check_flex_start([pool.get("machine_spec", {}) for pool in pools], spec["scheduling"]["timeout"])
     if board := spec.get("tensorboard"):
         if "service_account" not in spec:
             raise ConfigError("Vertex TensorBoard needs a service_account. Give one.")
         if f"/locations/{region}/tensorboards/" not in board:
             raise ConfigError(f"tensorboard={board!r} must be projects/PROJECT/locations/{region}/tensorboards/ID.")
+
+
+def _check_flex_start(machines: list[Message], timeout: str) -> None:
+    gpu = str(machines[0].get("accelerator_type", ""))
+    if not gpu or any(machine != machines[0] for machine in machines):
+        raise ConfigError(f"Flex-start needs the same GPU machine in every pool, and they have {machines}.")
+    if not set(gpu.split("_")) & set(_FLEX_START_GPUS):
+        raise ConfigError(f"Flex-start has no {gpu}. Use one of {', '.join(_FLEX_START_GPUS)}, or strategy='spot'.")
+    if float(timeout.removesuffix("s")) > WEEK:
+        raise ConfigError(f"Flex-start runs a job for 7 days at most, and its timeout is {timeout}. Give {WEEK:.0f}.")
 
 
 def _known_fields(value: Any, descriptor: Any, path: str) -> Any:

@@ -50,6 +50,22 @@ def serve(cluster: Cluster) -> None:
     tf.distribute.Server(spec, cluster.role, cluster.index, protocol=cluster.rpc_layer or "grpc").join()
 
 
+def sum_of_replica_numbers(uses_nccl: bool) -> tuple[float, float]:
+    """What an all-reduce across the cluster makes of them, and what it should."""
+    import tensorflow as tf
+
+    kinds = tf.distribute.experimental.CommunicationImplementation
+    options = tf.distribute.experimental.CommunicationOptions(implementation=kinds.NCCL if uses_nccl else kinds.RING)
+    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+
+    def add() -> tf.Tensor:
+        replica = tf.distribute.get_replica_context()
+        return replica.all_reduce("SUM", tf.cast(replica.replica_id_in_sync_group, tf.float32) + 1)
+
+    total = strategy.experimental_local_results(tf.function(lambda: strategy.run(add))())[0]
+    return float(total), float(sum(range(strategy.num_replicas_in_sync + 1)))
+
+
 def scalar_writer(folder: Path) -> Callable[[int, Mapping[str, float]], None]:
     """A function that writes one step's values as TensorBoard logs."""
     import tensorflow as tf

@@ -21,6 +21,10 @@ class Unavailable(StorageError):
     """The store could not tell, and may later."""
 
 
+class NoCredentials(Unavailable):
+    """None were found, perhaps because the server that gives them out has failed once."""
+
+
 @dataclass(frozen=True, order=True)
 class Entry:
     """One object or folder in a listing."""

@@ -52,10 +52,10 @@ class Bucket(abc.ABC):
             return StorageError(f"{problem} The credentials in use need {self.RIGHTS[verb]} on {split(uri)[0]}.")
         return (Unavailable if status in _MAY_PASS or not 300 <= status < 500 else StorageError)(problem)
 
-    def no_bucket(self, verb: Verb, uri: str) -> StorageError:
+    def no_bucket(self, verb: Verb, uri: str, server: str) -> StorageError:
         return StorageError(
-            f"Could not {verb} {uri}: the bucket {split(uri)[0]} does not exist. Check its name, or create it "
-            f"and grant {self.RIGHTS[verb]}."
+            f"Could not {verb} {uri}: the bucket {split(uri)[0]} does not exist at {server}. Check its name, "
+            f"or create it and grant {self.RIGHTS[verb]}."
         )
 
     def _list(self, uri: str, is_deep: bool) -> Iterator[Entry]:

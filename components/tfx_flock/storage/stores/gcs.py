@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import ClassVar
@@ -84,7 +85,7 @@ class CloudStorage(bucket.Bucket):
             if verb == "write" and "upload_id" in getattr(error.response, "url", ""):
                 raise Unavailable(f"Could not write {uri}: the upload's session has ended.") from None
             if verb in ("list", "write") or "bucket does not exist" in _detail(error):
-                raise self.no_bucket(verb, uri) from None
+                raise self.no_bucket(verb, uri, self._endpoint) from None
             raise FileNotFoundError(uri) from None
         except exceptions.GoogleAPICallError as error:
             # A wrong checksum is the network's doing.
@@ -110,6 +111,8 @@ class CloudStorage(bucket.Bucket):
 
     @functools.cached_property
     def _client(self) -> storage.Client:
+        # From 3.18 it would read the bucket's metadata in a thread. We fork, and an account may lack that right.
+        os.environ.setdefault("DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA", "true")
         return storage.Client(project=None)
 
     def _blob(self, uri: str, chunk_size: int | None = None) -> storage.Blob:

@@ -16,7 +16,7 @@ from boto3.s3.transfer import TransferConfig
 from botocore import config, exceptions, parsers
 
 from tfx_flock.storage.stores import bucket
-from tfx_flock.storage.stores.base import CHUNK_BYTES, CONNECTIONS, StorageError, Unavailable
+from tfx_flock.storage.stores.base import CHUNK_BYTES, CONNECTIONS, NoCredentials, StorageError, Unavailable
 from tfx_flock.storage.stores.bucket import Verb
 
 _CONFIG = config.Config(
@@ -108,7 +108,7 @@ class S3(bucket.Bucket):
             code, message = (error.response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             if code == "NoSuchBucket":
-                raise self.no_bucket(verb, uri) from None
+                raise self.no_bucket(verb, uri, self._client.meta.endpoint_url) from None
             is_head = error.operation_name == "HeadObject"
             if verb in ("read", "delete") and (code == "NoSuchKey" or (is_head and status == 404)):
                 raise FileNotFoundError(uri) from None
@@ -116,7 +116,11 @@ class S3(bucket.Bucket):
         except _NETWORK_ERRORS as error:
             raise Unavailable(f"Could not {verb} {uri}: {type(error).__name__}: {error}") from None
         except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
-            raise self.refusal(verb, uri, 401, f"{error}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY") from None
+            vars(self).pop("_client", None)  # A client never looks for credentials a second time.
+            refusal = self.refusal(verb, uri, 401, f"{error}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+            has_server = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() != "true"
+            may_pass = has_server and isinstance(error, exceptions.NoCredentialsError)
+            raise (NoCredentials(str(refusal)) if may_pass else refusal) from None
         except (exceptions.BotoCoreError, ValueError) as error:
             raise StorageError(f"Could not {verb} {uri}: {error}") from None
 
