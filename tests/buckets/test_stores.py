@@ -1,18 +1,25 @@
 """The real clients against real servers, with the faults of real networks."""
 
+import http.server
 import itertools
+import json
 import multiprocessing
 import random
+import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import tensorflow as tf
 
+from tests.e2e.test_vertex import VERTEX
 from tests.support import buckets
-from tests.support.front import CUT, EMPTY, LOST, CloudStorageFront
+from tests.support.diagnoses import failures
+from tests.support.front import CUT, EMPTY, LOST, CloudStorageFront, S3Front
 from tests.support.searches import Driver
 from tests.support.store_contract import StoreContract
-from tfx_flock import cli
+from tfx_flock import cli, doctor
 from tfx_flock.inputs import checks
 from tfx_flock.runtime import logs
 from tfx_flock.search import journal
@@ -189,3 +196,56 @@ def test_kubeflows_launcher_can_copy_an_output_once_its_markers_are_gone(place):
     assert [entry.name for entry in place.parent.walk() if entry.name.startswith(place.name)] == [
         f"{place.name}/Split-train/data"
     ]
+
+
+def test_a_name_that_has_never_resolved_is_no_outage(place, monkeypatch):
+    def unknown(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr("tfx_flock.storage.location.FIRST_ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("tfx_flock.storage.location._have_answered", set())
+    for is_outage in (False, True):
+        with buckets.environment({}), monkeypatch.context() as patch:
+            patch.setattr(socket, "getaddrinfo", unknown)
+            with pytest.raises(StorageError, match="tried for 1 s" if is_outage else "does not resolve") as failure:
+                place.within(1).names()
+        assert isinstance(failure.value, Unavailable) == is_outage
+        assert place.names() == []
+
+
+@pytest.mark.parametrize("scheme", ["s3"])
+def test_one_failure_of_the_credential_server_is_not_the_last_word(place):
+    keys = {
+        "AccessKeyId": "owner",
+        "SecretAccessKey": "not-a-secret",
+        "Token": "",
+        "Expiration": "2999-01-01T00:00:00Z",
+    }
+    outages = [503]
+
+    class Credentials(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(outages.pop() if outages and self.command == "GET" else 200)
+            self.end_headers()
+            self.wfile.write(json.dumps(keys).encode() if self.path.endswith("/role") else b"role")
+
+        do_PUT = do_GET
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Credentials) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        own = {"AWS_EC2_METADATA_SERVICE_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
+        with buckets.environment({**own, "AWS_EC2_METADATA_DISABLED": "false", "AWS_ACCESS_KEY_ID": ""}):
+            assert (place.within(20).names(), outages) == ([], [])
+        server.shutdown()
+
+
+@pytest.mark.parametrize("right", ["write", "read", "list", "delete"])
+@pytest.mark.parametrize("scheme", ["s3"])
+def test_the_doctor_names_the_right_that_replicas_lack(place, front, emulator, warm, right):
+    with S3Front(front.back_port).start() as theirs:
+        theirs.fault = lambda kind, name: 403 if kind == right else None
+        found = doctor(replace(VERTEX, env={"AWS_ENDPOINT_URL": theirs.url}), place.uri)
+        theirs.shutdown()
+    words = {"write": "cannot write", "read": "s3:GetObject", "list": "s3:ListBucket", "delete": "s3:DeleteObject"}
+    assert (list(failures(found)), words[right] in failures(found)["replica storage"]) == (["replica storage"], True)
+    assert (place.walk(), bool(emulator.jobs[0].end_time), theirs.url in found.to_json()) == ([], True, False)

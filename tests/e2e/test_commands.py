@@ -11,7 +11,7 @@ from tests.support.waiting import is_alive, until
 from tests.unit.test_cluster import tfx_flock
 from tfx_flock import JobError, Search, load_search
 from tfx_flock.backends import table as backends
-from tfx_flock.launch import launch
+from tfx_flock.launch import jobs, launch
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.notes import Submitted
 from tfx_flock.storage.run import State
@@ -105,7 +105,7 @@ def test_a_queued_job_whose_executor_is_gone_is_cancelled(tmp_path, emulator, mo
     emulator.delay_start(0, 600)
     run = State(Location.of(tmp_path)).new_run("ab")
     run.submitted.write(Submitted("tuner", "Tuner", backends.address_of(VERTEX), "elsewhere", 1))
-    backends.connect(VERTEX).submit(launch.job_for(run, launch.shape("Tuner", 1), VERTEX))
+    backends.connect(VERTEX).submit(jobs.job_for(run, launch.shape("Tuner", 1), VERTEX))
     monkeypatch.setattr("tfx_flock.cli.steps._EXECUTOR_SECONDS", 0)
     assert cli.main(["cancel", str(tmp_path)]) == 0
     assert until(lambda: emulator.jobs[0].state.name == "JOB_STATE_CANCELLED")

@@ -1,22 +1,31 @@
 """Compiled pipelines on the stand-in server, beside the same pipelines under TFX's own runner."""
 
+import contextlib
 import json
+import os
 import random
+import socket
 from pathlib import Path
 
 import kfp.components
 import pytest
 import yaml
+from kfp.pipeline_spec import pipeline_spec_pb2
 from tfx import v1 as tfx
 from tfx.dsl.component.experimental import container_component, placeholders
 from tfx.dsl.control_flow.for_each import ForEach
 from tfx.types import channel, standard_artifacts
 from tfx.utils import json_utils
 
+from tests.kubeflow import launcher
 from tests.kubeflow.launcher import MemoryStore
 from tests.kubeflow.server import Server, StepFailed
 from tests.modules.own_components import Ledger, Read, Write
 from tfx_flock import ConfigError, KubeflowRunner, Tuner, Vertex
+from tfx_flock.kubeflow import __main__ as entry_point
+from tfx_flock.kubeflow import bundled_store
+from tfx_flock.kubeflow.task import Task
+from tfx_flock.processes.resources import Ports
 
 AWKWARD = "$(HOME) $$ {{workflow.name}} {{$}} 'q' \"é\""
 FIXTURE = Path(__file__).parent.parent / "data/kubeflow-v1.yaml"
@@ -92,11 +101,32 @@ def test_a_step_is_retried_and_cached_only_as_asked(server, compiled, tmp_path):
     step = writer(fails_once_by=str(tmp_path / "failed"))
     with pytest.raises(StepFailed, match="ConnectionError: the first try fails"):
         server.run(compiled([step]))
-    (tmp_path / "failed").rmdir()
-    server.run(compiled([step], runner={"retries": 1}, enable_cache=True))
-    assert server.tries == {"Write": 2}
-    server.run(compiled([step], runner={"retries": 1}, enable_cache=True))
+    for server.version, named, pods in (((2, 17), None, 1), ((2, 18), "2.18.2", 2), ((2, 15), "2.15", 2)):
+        (tmp_path / "failed").rmdir()
+        server.cache.clear()
+        file = compiled([step], runner={"retries": 1, "server_version": named}, enable_cache=True)
+        bucket, folder = launcher.split(server.run(file)["Write"]["ledger"]["uri"])
+        assert (server.tries, server.store.keys(bucket, folder)) == ({"Write": pods}, [f"{folder}/entries.json"])
+    server.run(file)
     assert server.tries == {"Write": 0}
+
+
+def test_the_bundled_store_is_found_under_either_name(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as store, contextlib.closing(Ports()) as ports:
+        up, down = (f"http://127.0.0.1:{port}" for port in (store.getsockname()[1], ports.take()))
+        for endpoints, found in (((up, down), up), ((down, up), up), (("http://", down), down)):
+            monkeypatch.setattr(bundled_store, "ENDPOINTS", endpoints)
+            monkeypatch.setenv("AWS_ENDPOINT_URL", endpoints[0])
+            task = entry_point._with_its_store(Task(1, "", {}, env={"AWS_ENDPOINT_URL": endpoints[0]}))
+            assert task.env["AWS_ENDPOINT_URL"] == os.environ["AWS_ENDPOINT_URL"] == found
+
+
+def test_a_large_module_needs_a_root_that_is_named(compiled, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/model.py").write_text(f"WORDS = {random.Random(0).randbytes(30_000).hex()!r}")
+    examples = tfx.components.CsvExampleGen("minio://mlpipeline/data")
+    with pytest.raises(ConfigError, match="private-artifacts/NAMESPACE"):
+        compiled([examples, Tuner(examples.outputs["examples"], module_file=str(tmp_path / "code/model.py"))], root="")
 
 
 def test_what_only_the_run_can_know_is_refused_then(server, compiled):
@@ -169,7 +199,17 @@ def refused_pipelines():
     yield "would lose /serving", [model, tfx.components.Pusher(model.outputs["result"], push_destination=folder)], {}
     on_dataflow = {"beam_pipeline_args": ["--runner", "DataflowRunner"]}
     yield "--runner DataflowRunner cannot see it", [tfx.components.CsvExampleGen("s3://bucket/data")], on_dataflow
-    examples = tfx.components.CsvExampleGen("s3://bucket/data")
+    yield "imports only from minio://", [tfx.dsl.Importer("/data/model", Ledger)], {}
+    yield "without the store's address", [tfx.dsl.Importer("minio://other/model", Ledger)], {"root": ""}
+    yield "on AWS, with the keys", [tfx.dsl.Importer("s3://mlpipeline/model", Ledger)], {"root": ""}
+    (late := tfx.dsl.Importer("s3://bucket/old", Ledger)).add_upstream_node(write := writer())
+    yield "starts an Importer at once", [write, late], {}
+    yield "gives a step one S3 endpoint", [tfx.components.CsvExampleGen("s3://bucket/data")], {"root": ""}
+    gpu = pipeline_spec_pb2.PipelineDeploymentConfig.PipelineContainerSpec.ResourceSpec(
+        accelerator={"type": "NVIDIA_L4", "count": 1}
+    )
+    yield "such as 'nvidia.com/gpu'", [writer().with_platform_config(gpu)], {}
+    examples = tfx.components.CsvExampleGen("minio://mlpipeline/data")
     vertex = Vertex(project="p", region="us-central1", image="image")
     yield (
         "inside its cluster",

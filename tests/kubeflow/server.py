@@ -32,11 +32,15 @@ class Server:
         self.default_root = default_root  # Only the UI reads the file's own.
         self.store, self.secrets, self.cluster_env = store, dict(secrets), dict(cluster_env)
         self.cache, self.count, self.hosts = {}, 0, {}
+        self.version = (2, 17)
 
     def run(self, file, root=None, force_caching=False, **values):
         """Returns each task's outputs, as later tasks are given them."""
         self.spec, *others = yaml.safe_load_all(file.read_text())
-        json_format.ParseDict(self.spec, pipeline_spec_pb2.PipelineSpec())
+        known = copy.deepcopy(self.spec)
+        for task in known["root"]["dag"]["tasks"].values() if self.version >= (2, 18) else ():
+            assert task.get("retryPolicy", {}).pop("policy", "POLICY_ALWAYS") == "POLICY_ALWAYS"
+        json_format.ParseDict(known, pipeline_spec_pb2.PipelineSpec(), ignore_unknown_fields=False)
         json_format.ParseDict(self.spec["deploymentSpec"], pipeline_spec_pb2.PipelineDeploymentConfig())
         assert self.spec["schemaVersion"] == "2.1.0"
         self.platform = others[0]["platforms"]["kubernetes"]["deploymentSpec"]["executors"] if others else {}
@@ -61,6 +65,11 @@ class Server:
         if importer := executor.get("importer"):
             uri = importer["artifactUri"]
             uri = uri.get("constant") or inputs["parameterValues"][uri["runtimeParameter"]]
+            assert not task.get("dependentTasks"), "argocompiler/dag.go gives an importer no dependencies"
+            if not re.match("(minio|s3|gs)://", uri):
+                raise StepFailed(f"{name}: {uri} has no known scheme")
+            if "minio://" in uri + self.root and uri.split("/")[:3] != self.root.split("/")[:3] and uri[:2] != "gs":
+                raise StepFailed(f"{name}: outside the root's bucket, {uri} is opened without the store's settings")
             key = json.dumps([uri, importer["metadata"]])
             if importer["reimport"] or key not in self.cache:
                 self.cache[key] = self.record({"uri": uri, "metadata": importer["metadata"]})
@@ -86,7 +95,12 @@ class Server:
         platform = self.platform.get(component["executorLabel"], {})
         assert set(platform) <= _PLATFORM_FIELDS
         assert len(json.dumps([container, given, component])) < _ARGUMENT_LIMIT
-        for retry in range(1 + task.get("retryPolicy", {}).get("maxRetryCount", 0)):
+        assert "/" in container.get("resources", {}).get("accelerator", {}).get("type", "/"), (
+            "no node has that resource"
+        )
+        policy = task.get("retryPolicy", {})
+        retries_failures = self.version < (2, 17) or policy.get("policy") == "POLICY_ALWAYS"
+        for retry in range(1 + policy.get("maxRetryCount", 0) * retries_failures):
             self.tries[name] += 1
             if (result := self.run_pod(name, retry, container, platform, copy.deepcopy(given))) is not None:
                 break

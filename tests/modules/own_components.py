@@ -33,6 +33,7 @@ def Write(
         json.dump([rows, text, flags], file)
     if fails_once_by and not os.path.exists(fails_once_by):
         os.mkdir(fails_once_by)
+        open(os.path.join(ledger.uri, "half-written"), "w").close()
         raise ConnectionError("the first try fails")
     ledger.rows = rows
     ledger.set_int_custom_property("large", 2**62 + 1)

@@ -1,12 +1,29 @@
 """What every store does. A suite that imports this gives it the fixture `place`, an empty Location."""
 
 import gzip
+import json
 import random
+import shutil
+import types
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
+from tfx_flock import cli, load_curves, load_search, training
 from tfx_flock.inputs import tfrecords
+from tfx_flock.runtime import logs
+from tfx_flock.storage import notes
+from tfx_flock.storage.run import State
+from tfx_flock.storage.signals import Signal
+
+DATA = Path(__file__).parent.parent / "data"
+
+
+def copy_to(place, folder):
+    for file in filter(Path.is_file, folder.rglob("*")):
+        (place / str(file.relative_to(folder))).upload(file)
+    return place
 
 
 class StoreContract:
@@ -52,3 +69,66 @@ class StoreContract:
             writer.write(b"one")
         (place / "data.gz").write(gzip.compress((tmp_path / "plain").read_bytes()))
         assert tfrecords.inspect(place / "data.gz", 100) == tfrecords.Finding("GZIP", 1, is_whole=True)
+
+    @pytest.fixture
+    def says(self, capsys):
+        def run(*words):
+            assert cli.main(list(map(str, words))) == 0, capsys.readouterr().err
+            return capsys.readouterr().out
+
+        return run
+
+    def test_every_command_that_reads_says_what_it_says_of_a_folder(self, place, tmp_path, says):
+        folder = Path(shutil.copytree(DATA / "state-v1", tmp_path / "state"))
+        (log := next(folder.glob("runs/*")) / "logs/worker-0.log").parent.mkdir(exist_ok=True)
+        log.write_text(f"early\n{logs.trial_mark('0', 1)}\nhello\n{logs.END_MARK}\n" + "late\n" * 20_000)
+        state = copy_to(place / "state", folder)
+        options = ([], ["--trial", "0"], ["--follow"], ["--tail", "5"], ["--json"])
+        for command, *rest in (
+            ["status"],
+            ["status", "--json"],
+            ["stop"],
+            ["cancel"],
+            *(["logs", *each] for each in options),
+        ):
+            assert says(command, state, *rest).replace(state.uri, "") == says(command, folder, *rest).replace(
+                str(folder), ""
+            )
+        assert "hello" in says("logs", state, "--trial", "0")
+        says("report", state, "--output", place / "report.html")
+        assert b"<title>Search report" in (place / "report.html").read()
+
+    def test_a_running_step_is_followed_stopped_and_cancelled(self, place, says, monkeypatch):
+        run = State(copy_to(place / "state", DATA / "state-v1")).new_run("ab")
+        run.submitted.write(notes.Submitted("tuner", "Tuner", {"backend": "local"}, "elsewhere", 1))
+        for name in ("_EXECUTOR_SECONDS", "_PUBLISHING_SECONDS"):
+            monkeypatch.setattr(f"tfx_flock.cli.steps.{name}", 0)
+        says("stop", run.state)
+        run.log("chief").write(b"one\n")
+
+        def go_on(_seconds):
+            run.log("chief").write(b"one\ntwo\n")
+            run.signal(Signal.FINISHED)
+
+        with monkeypatch.context() as patch:
+            patch.setattr("tfx_flock.cli.logs.time", types.SimpleNamespace(sleep=go_on))
+            assert says("logs", run.state, "--follow") == "==> chief <==\none\ntwo\n"
+        (later := run.state.new_run("ab")).submitted.write(run.submitted.read())
+        assert json.loads(says("cancel", run.state, "--json")) == {"cancelled": [str(run.state)]}
+        assert (Signal.WRAP_UP in run.signals(), later.closed.read().outcome) == (True, "cancelled")
+
+    def test_every_reader_gives_what_it_gives_of_a_folder(self, place, tmp_path, says):
+        for name in ("state-v1", "results-v1"):
+            copy = copy_to(place / name, DATA / name)
+            for load in (load_search, load_curves):
+                assert load(copy.uri).equals(load(DATA / name))
+        with tf.summary.create_file_writer(str(tmp_path / "events/train")).as_default(3):
+            tf.summary.scalar("loss", 0.5)
+            tf.summary.flush()
+        events = copy_to(place / "events", tmp_path / "events")
+        assert training.read_metrics(events.uri) == training.read_metrics(str(tmp_path / "events")) != {}
+        assert says("metrics", events) == says("metrics", tmp_path / "events")
+        with tf.io.TFRecordWriter(str(tmp_path / "records")) as writer:
+            writer.write(b"one")
+        (place / "records").upload(tmp_path / "records")
+        assert "1 of 1 files" in says("check-data", place / "records")

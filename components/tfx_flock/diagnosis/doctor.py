@@ -26,7 +26,7 @@ from tfx_flock.storage.notes import Cause
 from tfx_flock.storage.polling import Backoff
 
 _OF_REPLICAS = ("image", "replica storage", "ports", "gpus", "all-reduce")
-_ENDING_SECONDS = 180.0
+_PORT_SECONDS, _ENDING_SECONDS = 60.0, 180.0
 
 
 def doctor(backend: BackendSettings, root: str | os.PathLike[str], *, timeout: float = 1200.0) -> Diagnosis:
@@ -55,7 +55,7 @@ class _Visit:
 
     def __init__(self, settings: BackendSettings, root: Location, timeout: float) -> None:
         self._folder, self._timeout = root / f"tfx-flock-doctor-{secrets.token_hex(4)}", timeout
-        self._wait = min(60.0, timeout / 10)
+        self._wait = min(_PORT_SECONDS, timeout / 10)
         env = {**imports.keras_environment(), **filesystems.plugin_environment([root.uri])}
         env[probe.WAIT_VARIABLE] = f"{self._wait:g}"
         self._job = Job(secrets.token_hex(12), "tfx-flock-doctor", probe.__name__, self._folder.uri, 2, env=env)
@@ -64,7 +64,8 @@ class _Visit:
             with fallbacks.naming(index):
                 backends.connect(choice).check_reachable(root.uri)
         # With a fallback, a backend waits only briefly for quota. The service's own deadline is for a doctor that dies.
-        self._settings = replace(settings, timeout=timeout + self._wait, fallbacks=[{}], fallback_after=None)
+        itself = [{}] if backends.connect(settings).capacity().is_remote else None
+        self._settings = replace(settings, timeout=timeout + self._wait, fallbacks=itself, fallback_after=None)
         self._backend, self._kind = backends.connect(self._settings), type(settings).__name__.lower()
         self._checks: dict[str, Check] = {}
         self._name: str | None = None

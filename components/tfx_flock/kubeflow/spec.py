@@ -40,7 +40,7 @@ class Pods:
     claims: dict[str, str]
     image_pull_secrets: list[str]
     retries: int
-    server: retries.Version | None
+    server: tuple[int, ...] | None
     has_bundled_store: bool
     """Whether the one endpoint that a pod has is that of the server's own store."""
 

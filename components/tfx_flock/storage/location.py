@@ -27,6 +27,8 @@ _T = TypeVar("_T")
 OUTAGE_SECONDS = 1800.0
 BRIEF_SECONDS = 20.0
 """For a person at a terminal, and for a process that is failing already."""
+FIRST_ANSWER_SECONDS = 45.0
+"""For a host name or credentials that have never worked. With its last delay, that is within a minute."""
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 10.0
 _TRIES_BETWEEN_WARNINGS = 6
 _have_answered: set[str] = set()
@@ -204,7 +206,7 @@ class Location:
         )
         try:
             with activity.resting():
-                return retrying(self._try, operation, store)
+                return retrying(lambda: self._try(operation, store))
         except tenacity.RetryError as error:
             cause = error.last_attempt.exception()
             if advice := self._doubt(cause):
