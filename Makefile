@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 UV = $(shell command -v uv || echo .tools/uv/bin/uv)
 
-.PHONY: install demo demo-vertex image test test-parity test-examples test-browser buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
+.PHONY: install demo demo-vertex image test test-parity test-examples test-browser test-doctor buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -34,6 +34,9 @@ test-parity: install
 
 test-browser: install
 	$(BIN)/pytest -m browser tests/unit/test_report.py
+
+test-doctor: install
+	$(BIN)/pytest -n 2 --dist worksteal tests/doctor
 
 buckets: install
 	scripts/install-buckets.sh

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,7 +15,6 @@ from tests.support import warm as warm_start
 from tests.support.diagnoses import failures, outcomes
 from tests.support.waiting import until
 from tfx_flock import ConfigError, Local, cli, doctor
-from tfx_flock.processes.resources import Ports
 from tfx_flock.testing import VertexEmulator
 
 pytestmark = pytest.mark.usefixtures("warm")
@@ -40,7 +40,7 @@ def image_whose_python(script, tmp_path, monkeypatch):
 def test_a_sound_backend_passes_with_one_job(root, emulator, backend, words, tmp_path, capfd):
     saved = tmp_path / "backend.json"
     saved.write_text(replace(backend, env={"A": "hunter2"}, hourly_price=3).to_json() + "\r\n", "utf-16")
-    assert cli.main(["doctor", f"{root}/", "--backend", str(saved), "--json"]) == 0
+    assert cli.main(["doctor", f"{root}/", "--backend", str(saved), "--json"]) == 0, capfd.readouterr().out
 
     printed, said = capfd.readouterr()
     checks = {check["name"]: check for check in json.loads(printed)["checks"]}
@@ -84,14 +84,14 @@ def test_an_image_with_another_version_whose_python_hides_its_exit_status(root, 
     assert "pass on its exit status" in found["notice"]
 
 
-def test_a_port_that_does_not_answer(root, monkeypatch):
-    """IPv6 has no such address, and a connection to a group's address fails before anything is sent."""
-    monkeypatch.setattr("tfx_flock.testing.host_names.HostNames.add", lambda _: f"[ff01::1]:{ports.take()}")
+def test_a_port_that_is_taken(root, monkeypatch):
+    """tests/node blocks a real Pod's traffic."""
     monkeypatch.setattr("tfx_flock.diagnosis.doctor._PORT_SECONDS", 1)
-    ports = Ports()
-    found = doctor(VERTEX, root)
-    ports.close()
-    assert ("Allow TCP" in failures(found)["ports"], outcomes(found)["all-reduce"]) == (True, "skipped")
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        taken = (f"127.0.0.1:{server.getsockname()[1]}" for server in (one, other))
+        monkeypatch.setattr("tfx_flock.testing.host_names.HostNames.add", lambda _: next(taken))
+        found = doctor(VERTEX, root)
+    assert ("off that port" in failures(found)["ports"], outcomes(found)["all-reduce"]) == (True, "skipped")
 
 
 def test_gpus_that_are_paid_for_and_not_seen(root):
@@ -101,9 +101,9 @@ def test_gpus_that_are_paid_for_and_not_seen(root):
 
 
 def test_an_all_reduce_that_fails_shows_no_secret(root):
-    found = doctor(replace(VERTEX, env={"TF_GPU_THREAD_MODE": "x", "TF_NUM_INTEROP_THREADS": "hunter2"}), root)
+    found = doctor(replace(VERTEX, env={"TF_XLA_FLAGS": "--hunter2"}), root)
     assert list(failures(found)) == ["all-reduce"]
-    assert "hunter2" not in found.to_json()
+    assert ("TF_XLA_FLAGS" in found.to_json(), "hunter2" in found.to_json()) == (True, False)
 
 
 def test_its_job_ends_with_it(root, emulator):

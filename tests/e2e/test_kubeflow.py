@@ -135,7 +135,7 @@ def test_what_only_the_run_can_know_is_refused_then(server, compiled):
     with pytest.raises(StepFailed, match="would lose /serving"):
         server.run(file, to='{"filesystem": {"baseDirectory": "/serving"}}')
     with pytest.raises(StepFailed, match="compiled for s3://bucket/root, and this run writes to minio://"):
-        server.run(file, root="minio://mlpipeline/v2/artifacts", to="{}")
+        server.run(compiled([writer()]), root="minio://mlpipeline/v2/artifacts")
 
 
 def test_a_step_whose_module_could_have_changed_is_never_cached(compiled):

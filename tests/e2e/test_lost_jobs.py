@@ -94,7 +94,7 @@ def test_a_step_gives_up_with_the_cause_and_within_its_timeout(step, emulator):
         step.tune()
     assert len(emulator.jobs) == 4
     step.execution, step.backend = 2, replace(SPOT, timeout=1)
-    with pytest.raises(JobError, match="of 1 s leaves no time|after 1 s"):
+    with pytest.raises(JobError, match=r"of 1 s leaves no time|after 1 s"):
         step.tune()
     assert len(emulator.jobs) < 8
 

@@ -151,6 +151,11 @@ class ControlPlane:
         until(lambda: self.items(f"/api/v1/namespaces/{name}/serviceaccounts"))
         return name
 
+    def restrict(self, namespace):
+        """Has PodSecurity refuse any pod there that does not meet its strictest level."""
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        self.call("PATCH", f"/api/v1/namespaces/{namespace}", {"metadata": {"labels": labels}})
+
     def forbid_events(self, namespace):
         """As Kubeflow's `pipeline-runner` Role does."""
         rules = yaml.safe_load(ROLE.read_text())["rules"]

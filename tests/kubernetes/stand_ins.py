@@ -21,6 +21,11 @@ CANNOT_START = {
 }
 
 
+def needs_another_user(spec, container):
+    context = {**spec.get("securityContext", {}), **container.get("securityContext", {})}
+    return context.get("runAsNonRoot") and not context.get("runAsUser")
+
+
 class Loop:
     def __init__(self, plane, namespace):
         self.plane, self.namespace, self.core = plane, namespace, f"/api/v1/namespaces/{namespace}"
@@ -92,6 +97,9 @@ class Kubelet(Loop):
                 "Pending",
                 {"waiting": {"reason": "ImagePullBackOff", "message": 'Back-off pulling image "missing"'}},
             )
+        elif container["image"] == "as-root" and needs_another_user(spec, container):
+            message = f"container has runAsNonRoot and image will run as root (pod: {pod['metadata']['name']})"
+            self.report(pod, "Pending", {"waiting": {"reason": "CreateContainerConfigError", "message": message}})
         elif container["image"] in CANNOT_START:
             self.report(pod, "Failed", {"terminated": CANNOT_START[container["image"]]})
         elif "command" in container and self.has_a_name_in_dns(pod):

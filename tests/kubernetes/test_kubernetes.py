@@ -17,6 +17,8 @@ from tests.support.waiting import ending_of, is_alive, until
 from tfx_flock import ConfigError, JobError, Replicas, Resources
 from tfx_flock.backends import table as backends
 from tfx_flock.backends.job import Job, JobState
+from tfx_flock.report import status
+from tfx_flock.storage.run import State
 
 BOTH_KINDS = pytest.mark.parametrize("kind", ["Job", "TFJob"])
 SLEEPER = Job("ab12", "title", "timeit", "import time; time.sleep(60)", workers=2)
@@ -162,6 +164,43 @@ def test_a_job_that_cannot_start_says_why(step, settings, plane, namespace, obje
     with pytest.raises(JobError) as failure:
         step.tune()
     assert words in str(failure.value)
+    until(lambda: not objects())
+
+
+@BOTH_KINDS
+def test_pods_pass_the_strictest_pod_security(settings, plane, namespace, objects):
+    plane.restrict(namespace)
+    backends.connect(replace(settings, gpus=1)).submit(replace(SLEEPER, evaluator=True, argument="gs://bucket/run"))
+    until(lambda: len(objects("pods")) == 3)
+
+
+def test_pods_that_pod_security_refuses_are_named(settings, plane, namespace):
+    plane.restrict(namespace)
+    backend = backends.connect(replace(settings, restricted=False, start_timeout=3))
+    assert "violates PodSecurity" in ending_of(backend, backend.submit(SLEEPER)).reason
+
+
+def test_an_image_that_runs_as_root_is_let_unless_the_settings_forbid_it(settings):
+    job, root = replace(SLEEPER, argument="gs://bucket/run"), replace(settings, image="as-root")
+    backend = backends.connect(root)
+    assert ending_of(backend, backend.submit(job)).amendments == {"restricted": False}
+    backend = backends.connect(replace(root, restricted=True))
+    assert "USER 1000" in ending_of(backend, backend.submit(replace(job, key="cd34"))).reason
+
+
+def test_a_step_moves_on_from_a_full_pool_and_from_a_quota(step, settings, plane, namespace, objects):
+    quotas = f"/api/v1/namespaces/{namespace}/resourcequotas"
+    plane.call("POST", quotas, {"metadata": {"name": "small"}, "spec": {"hard": {"cpu": "2"}}})
+    until(lambda: plane.items(quotas)[0]["status"].get("used"))
+    others = [{"node_selector": {}, "cpu": 8}, {"node_selector": {}}]
+    step.backend = replace(settings, cpu=1, node_selector={"pool": "spot"}, fallbacks=others, fallback_after=3)
+    search = step.in_background(step.tune, parallel=1, trials=2)
+    while not search.done():
+        assert len(objects("jobs")) <= 1
+        time.sleep(0.1)
+
+    first, second = status.describe(State(step.state)).lost_jobs
+    assert (len(search.result()), "Unschedulable" in first, "exceeded quota" in second) == (2, True, True)
     until(lambda: not objects())
 
 

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import tensorflow as tf
 
-from tfx_flock import cli, load_curves, load_search, training
+from tests.support.steps import MODULES
+from tfx_flock import cli, load_best_model, load_curves, load_search, training
 from tfx_flock.inputs import tfrecords
 from tfx_flock.runtime import logs
 from tfx_flock.storage import notes
@@ -117,11 +118,17 @@ class StoreContract:
         assert json.loads(says("cancel", run.state, "--json")) == {"cancelled": [str(run.state)]}
         assert (Signal.WRAP_UP in run.signals(), later.closed.read().outcome) == (True, "cancelled")
 
-    def test_every_reader_gives_what_it_gives_of_a_folder(self, place, tmp_path, says):
+    def test_every_reader_gives_what_it_gives_of_a_folder(self, place, tmp_path, says, monkeypatch):
         for name in ("state-v1", "results-v1"):
             copy = copy_to(place / name, DATA / name)
             for load in (load_search, load_curves):
                 assert load(copy.uri).equals(load(DATA / name))
+        monkeypatch.syspath_prepend(MODULES)
+        import kept_models
+
+        line = kept_models.Line({"keras": "keras"})
+        losses = {kept_models.loss_of(load_best_model(uri, line)) for uri in (copy.uri, DATA / "results-v1")}
+        assert len(losses) == 1
         with tf.summary.create_file_writer(str(tmp_path / "events/train")).as_default(3):
             tf.summary.scalar("loss", 0.5)
             tf.summary.flush()

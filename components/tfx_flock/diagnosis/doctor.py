@@ -64,7 +64,7 @@ class _Visit:
             with fallbacks.naming(index):
                 backends.connect(choice).check_reachable(root.uri)
         # With a fallback, a backend waits only briefly for quota. The service's own deadline is for a doctor that dies.
-        itself = [{}] if backends.connect(settings).capacity().is_remote else None
+        itself: list[dict[str, object]] | None = [{}] if backends.connect(settings).capacity().is_remote else None
         self._settings = replace(settings, timeout=timeout + self._wait, fallbacks=itself, fallback_after=None)
         self._backend, self._kind = backends.connect(self._settings), type(settings).__name__.lower()
         self._checks: dict[str, Check] = {}
@@ -128,27 +128,26 @@ class _Visit:
             self._end_job()
 
     def _follow(self, name: str, deadline: float) -> Status:
-        told, looks, failed_at = "", Backoff(self._folder, 5.0), math.inf
-        while not (status := self._backend.status(name)).state.is_final:
+        told, looks = "", Backoff(self._folder, 5.0)
+        while not (status := self._backend.status(name)).state.is_final and time.monotonic() < deadline:
             if str(status) != told:
                 _say(f"The job is {(told := str(status))}.")
             if looks.take():
-                names, now = self._folder.names(), time.monotonic()
-                if "worker-0.notice.json" in names:
+                if self._has_heard_all():
                     break
                 # A service can take a minute to fail a job, and as long as it took before to start a replica.
-                if "worker-0.left" in names and status.state is JobState.RUNNING and not status.is_short:
-                    deadline = min(deadline, now + 5 * self._wait)
-                if failed_at == math.inf and any(
-                    each.outcome == "failed" for each in self._reports("replica storage").values()
-                ):
-                    failed_at = now
-                if now > min(deadline, failed_at + self._wait) or (
-                    failed_at < now and "chief.all-reduce.json" in names
-                ):
-                    break
+                if status.state is JobState.RUNNING and not status.is_short and self._worker_has_left():
+                    deadline = min(deadline, time.monotonic() + 5 * self._wait)
             time.sleep(self._backend.poll_seconds)
         return status
+
+    def _has_heard_all(self) -> bool:
+        """Replicas that cannot use the store leave out the notice, and end with the all-reduce."""
+        has_store = all(report.outcome == "passed" for report in self._reports("replica storage").values())
+        return bool(self._reports("notice" if has_store else "all-reduce"))
+
+    def _worker_has_left(self) -> bool:
+        return "worker-0.left" in self._folder.names()
 
     def _end_job(self) -> None:
         try:
@@ -181,7 +180,7 @@ class _Visit:
                 self._add(image)
         for check in verdicts.start(list(installed), status, self._timeout):
             self._add(check)
-        if "notice" not in self._checks and "worker-0.left" in self._folder.names():
+        if "notice" not in self._checks and self._worker_has_left():
             self._add(verdicts.notice(status, 5 * self._wait))
         if all(check.outcome != "failed" for check in self._checks.values()):
             for name in [name for name in findings.CHECKS if name not in self._checks][:1]:

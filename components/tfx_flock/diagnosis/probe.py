@@ -66,7 +66,8 @@ class _Probe:
         fix = "Give the job's service account, or the keys in its variables, that right under the root."
         store = self._report(findings.check_store("replica storage", self._folder / self._name, fix))
         if not self._read(f"{self._name}.versions.json"):
-            return self._linger()  # It could not hear from its peer.
+            self._report(Check("all-reduce", "skipped", "A replica that cannot read does not hear from its peer."))
+            return self._linger()
         self._report(self._in_process("image", _import, "Install the image as container/Dockerfile does."))
         self._report(self._gpus())
         if self._report(self._ports()).outcome == "passed" and self._peer_has_passed("image", "gpus", "ports"):
@@ -92,7 +93,7 @@ class _Probe:
     def _await(self, name: str) -> bytes | None:
         """None if the doctor has had enough first."""
         deadline, looks = time.monotonic() + _LIFE_SECONDS, Backoff(self._folder, 2.0)
-        while not (found := self._read(name)) and not self._read(findings.DONE) and time.monotonic() < deadline:
+        while (found := self._read(name)) is None and not self._read(findings.DONE) and time.monotonic() < deadline:
             looks.sleep()
         return found
 
@@ -144,6 +145,8 @@ class _Probe:
                 (self._folder / f"{self._name}.called").write(b"done")
                 self._await(f"{self._peer}.called")
         except OSError as error:
+            (self._folder / f"{self._name}.addresses").write(b"")  # Or its peer would wait for them.
+            (self._folder / f"{self._name}.called").write(b"done")
             return Check(
                 "ports", "failed", f"It cannot listen on {listed}: {error}", "Keep other containers off that port."
             )

@@ -52,8 +52,9 @@ def start(arrived: list[str], status: Status, seconds: float) -> list[Check]:
     detail = f"Nothing has come from {late}" + (
         ". The job" if status.state.is_final else f" in {seconds:g} s. The job is"
     )
-    if status.cause in (Cause.STOCKOUT, Cause.WAITED_OUT) or status.is_queued or status.is_short:
-        fix = "Ask for more quota, or for other machines. A step can name those as its backend's `fallbacks`."
+    is_waiting = status.is_queued or status.is_short or (status.state is JobState.PENDING and not status.reason)
+    if status.cause in (Cause.STOCKOUT, Cause.WAITED_OUT) or is_waiting:
+        fix = "Allow a longer timeout, or ask for more quota or other machines. A step can name those as `fallbacks`."
     elif status.state is JobState.RUNNING:
         fix = "Check that replicas reach this very root, with the same endpoint or volume, and read the job's logs."
     else:
