@@ -192,3 +192,18 @@ def test_a_waiting_job_is_quiet_and_can_be_seen_and_cancelled(step, front):
     assert cli.main(["cancel", step.home.uri]) == 0
     with pytest.raises(JobError, match="cancelled with `tfx-flock cancel`"):
         work.result(30)
+
+
+@on_s3
+def test_a_last_save_that_does_not_fit_in_the_notice_gives_way_to_the_periodic_one(step, front):
+    replicas = Replicas(checkpoint_every=2, checkpoint_interval=3600)
+    work = step.in_background(step.train, "linear", replicas, keras="keras", step_seconds=0.3)
+    until(lambda: len(step.noted("step")) >= 11)
+    first = step.noted("began")[0]["pid"]
+    front.fault = lambda kind, name: 503 if kind == "write" and "recovery" in name and is_alive(first) else None
+    ancestor(first).terminate()
+    until(lambda: not is_alive(first), 15)
+    work.result()
+
+    assert step.noted("weights")[-1]["weights"] == reference("keras")
+    assert [each["epoch"] for each in step.noted("epoch")] == [0, 1, 2, 2, 3]

@@ -197,7 +197,16 @@ class _Probe:
             env = {**frameworks.environment(self._cluster), **gpus.collective_environment(devices)}
         except JobError as error:
             return Check("all-reduce", "failed", str(error), "Drop the Reduction Server, or do as that says.")
-        return self._in_process("all-reduce", _all_reduce, fix, env)
+        return self._in_process("all-reduce", self._add_up, fix, env)
+
+    def _add_up(self) -> int:
+        imports.preload()
+        uses_nccl = os.environ.get(cluster.NCCL_VARIABLE) == "1"
+        found, wanted = runtime.sum_of_replica_numbers(uses_nccl)
+        (self._folder / f"{self._name}.added").write(b"done")
+        self._await(f"{self._peer}.added")  # It may still be fetching this replica's share.
+        print(f"The replicas' numbers add up to {found:g}, of {wanted:g}, with {'NCCL' if uses_nccl else 'gRPC'}.")
+        return int(found != wanted)
 
 
 def _import() -> int:
@@ -205,14 +214,6 @@ def _import() -> int:
     importlib.import_module("tfx_flock.replica").preload()
     print("It imports TFX and TensorFlow.")
     return 0
-
-
-def _all_reduce() -> int:
-    imports.preload()
-    uses_nccl = os.environ.get(cluster.NCCL_VARIABLE) == "1"
-    found, wanted = runtime.sum_of_replica_numbers(uses_nccl)
-    print(f"The replicas' numbers add up to {found:g}, of {wanted:g}, with {'NCCL' if uses_nccl else 'gRPC'}.")
-    return int(found != wanted)
 
 
 if __name__ == "__main__":
