@@ -1,6 +1,7 @@
 """Kills, gives notice to and freezes real searches and training runs at random, and compares each with a calm run.
 
-Every second step keeps its state and outputs in a bucket, which has outages too. All settings are the defaults,
+Every second step keeps its state and outputs in a bucket, which has outages too. Those that run on the Vertex emulator
+also lose their whole job, with no notice. All settings are the defaults,
 and no step is tried twice. The seed fixes the draws. What they interrupt depends on the machine.
 """
 
@@ -23,6 +24,7 @@ os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="3", PYTHONPATH=str(
 
 import psutil
 
+from benchmarks.lost_jobs import latest_job
 from tests.support import buckets, interruptions, warm
 from tests.support.family import ancestor
 from tests.support.steps import Steps
@@ -44,11 +46,15 @@ class Chaos:
     """Strikes one step until it ends."""
 
     REPLICA_SHARE = 0.3
+    JOB_SHARE = 0.4
 
-    def __init__(self, folder, seed, scheme, front):
+    def __init__(self, folder, seed, scheme, front, emulator):
+        self.emulator, self.saved_at_loss = emulator, 0
         self.front, self.well_at = front if seed % 2 == 0 else None, 0
         self.step, self.random = Steps(folder, self.front and buckets.fresh(scheme)), random.Random(seed)
         self.faults, self.sleepers = collections.Counter(), []
+        if emulator:
+            self.step.backend = Vertex(project="p", region="us-central1", image="i", trials_per_replica=2)
 
     def run(self):
         work, deadline = self.step.in_background(self.work), time.monotonic() + HANG_SECONDS
@@ -83,6 +89,15 @@ class Chaos:
         victim, is_replica = psutil.Process(noted["pid"]), self.random.random() < self.REPLICA_SHARE
         if victim.status() == psutil.STATUS_STOPPED or not self.may_strike(name):
             return
+        if self.emulator and is_replica and name != "SIGSTOP":
+            # Either may end the job, and four jobs in a row that save nothing are meant to fail the step.
+            if (saved := self.saved()) <= self.saved_at_loss:
+                return
+            self.saved_at_loss = saved
+            if self.random.random() < self.JOB_SHARE:
+                self.emulator.preempt(latest_job(self.emulator, self.step))
+                self.faults["pre-emption", "job"] += 1
+                return
         victims = [victim]
         if is_replica:
             victims = [top := ancestor(victim.pid), *(top.children() if name == "SIGSTOP" else ())]
@@ -108,17 +123,18 @@ class SearchChaos(Chaos):
     """A replica takes all its workers with it, and they need a few seconds to get going again."""
 
     def __init__(self, folder, seed, front, emulator):
-        super().__init__(folder, seed, "gs", front)
+        super().__init__(folder, seed, "gs", front, emulator)
         self.keras, self.has_slept_long = KERASES[seed // 2 % 2], False
-        self.title = f"search, {self.keras}, {'Vertex' if emulator else 'Local'}"
-        if emulator:
-            self.step.backend = Vertex(project="p", region="us-central1", image="i", trials_per_replica=2)
+        self.title = f"search, {self.keras}"
 
     def work(self):
         return search(self.step, self.keras, seconds=0.05)
 
+    def saved(self):
+        return sum(trial.is_settled for trial in self.step.ledger(patience=0).trials.values())
+
     def may_strike(self, name):
-        """A trial that crashes three times running is meant to fail, and Vertex restarts a replica only so often."""
+        """A trial that crashes three times running is meant to fail."""
         ledger = self.step.ledger(patience=0)
         crashes = (trial.count_since_save(Outcome.CRASHED) for trial in ledger.trials.values() if not trial.is_settled)
         is_early = not ledger.leases
@@ -136,8 +152,8 @@ class SearchChaos(Chaos):
 
 
 class TrainingChaos(Chaos):
-    def __init__(self, folder, seed, front):
-        super().__init__(folder, seed, "s3", front)
+    def __init__(self, folder, seed, front, emulator):
+        super().__init__(folder, seed, "s3", front, emulator)
         style = list(interruptions.STEPS)[seed % len(interruptions.STEPS)]
         self.workers = 1 if style in SKIP_BY_OWN_FILES else self.random.choice([1, 2])
         self.config, self.struck_at = {"style": style, "keras": self.random.choice(KERASES)}, 0
@@ -145,6 +161,9 @@ class TrainingChaos(Chaos):
 
     def work(self):
         return interruptions.run(self.step, "trainer", self.workers, seconds=0.1, **self.config)
+
+    def saved(self):
+        return sum(name.endswith(".saved") for name in self.step.run(patience=0).gang().names())
 
     def may_strike(self, name):
         """A job that is lost four times with no checkpoint in between is meant to fail."""
@@ -175,19 +194,17 @@ def calm_scores(keras):
         return dict(search(Steps(folder), keras, seconds=0, parallel=1))
 
 
-def lane(is_search, wanted_faults, first_seed, front):
+def lane(kind, wanted_faults, first_seed, front, vertex):
     faults, totals = collections.Counter(), collections.Counter()
     for seed in itertools.count(first_seed):
         if faults.total() >= wanted_faults or totals["hangs"]:
             break
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            VertexEmulator() if is_search and seed % 2 else contextlib.nullcontext() as emulator,
-        ):
-            chaos = SearchChaos(folder, seed, front, emulator) if is_search else TrainingChaos(folder, seed, front)
+        emulator = vertex if seed % 4 in (1, 2) else None
+        with tempfile.TemporaryDirectory() as folder:
+            chaos = kind(folder, seed, front, emulator)
             outcome = chaos.run()
-        place = chaos.step.home if chaos.front else "a folder"
-        print(f"seed {seed}, {chaos.title}, in {place}: {chaos.faults.total()} faults, {dict(outcome)}", flush=True)
+        place = f"{'Vertex' if emulator else 'Local'}, in {chaos.step.home if chaos.front else 'a folder'}"
+        print(f"seed {seed}, {chaos.title}, {place}: {chaos.faults.total()} faults, {dict(outcome)}", flush=True)
         faults.update(chaos.faults)
         totals.update(outcome, steps=1)
     return faults, totals
@@ -200,8 +217,11 @@ def main():
     arguments = parser.parse_args()
     subprocess.Popen = warm.Popen
     shares = [2 * arguments.faults / 3, arguments.faults / 3]
-    with buckets.cloud_storage() as gs, buckets.seaweedfs() as s3:
-        results = list(ThreadPoolExecutor(2).map(lane, [True, False], shares, [arguments.seed] * 2, [gs, s3]))
+    with buckets.cloud_storage() as gs, buckets.seaweedfs() as s3, VertexEmulator() as vertex:
+        lanes = zip((SearchChaos, TrainingChaos), shares, (gs, s3), strict=True)
+        threads = ThreadPoolExecutor(2)
+        running = [threads.submit(lane, kind, share, arguments.seed, front, vertex) for kind, share, front in lanes]
+        results = [each.result() for each in running]
     for what, (faults, totals) in zip(("Searches", "Training"), results, strict=True):
         print(f"{what}: {faults.total()} faults, {dict(totals)}, {sorted(faults.items())}", flush=True)
     # A hung step's thread would keep this process, and so its job, alive.

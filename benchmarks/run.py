@@ -15,7 +15,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, measures, preemption, real_search, resuming, scaling, step_time
+from benchmarks import buckets, lost_jobs, measures, preemption, real_search, resuming, scaling, step_time
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -145,6 +145,18 @@ ROWS = {
             f"BackupAndRestore {m['peer']:.1f}%",
         )
     ],
+    "lost_jobs": lambda m: [
+        (
+            f"Machine time lost to 30 pre-emptions of a whole job, with no notice: {kind}, 2 workers",
+            "; ".join(
+                f"{title} {m[f'{kind} {key}']:.0f}% ({m[f'{kind} {key}_seconds']:.1f} s each)"
+                for title, key in (("Start-up", "start"), ("repeated work", "repeated"))
+            )
+            + f"; {m[f'{kind} jobs']:.0f} jobs",
+            f"The calm run's result is {'the same' if m[f'{kind} same'] else 'ANOTHER'}",
+        )
+        for kind in lost_jobs.EPOCHS
+    ],
     "quiet": lambda m: [
         (
             "Requests to a bucket in an idle minute, two replicas",
@@ -217,7 +229,7 @@ def main():
     for name in arguments.names or ROWS:
         measure = next(
             getattr(module, name)
-            for module in (measures, preemption, buckets, real_search, resuming, scaling, step_time)
+            for module in (measures, preemption, lost_jobs, buckets, real_search, resuming, scaling, step_time)
             if hasattr(module, name)
         )
         samples = measure() if name == "real_search" else [measure() for _ in range(arguments.repeats)]

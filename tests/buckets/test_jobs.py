@@ -15,6 +15,8 @@ import pytest
 import tf_keras
 from tfx.types import standard_artifacts
 
+from tests.e2e.test_trainer import reference
+from tests.support.family import ancestor
 from tests.support.steps import MODULES, Steps, artifact
 from tests.support.waiting import is_alive, until
 from tfx_flock import ConfigError, FlockError, JobError, Replicas, Search, Vertex, cli, training

@@ -68,7 +68,7 @@ def test_the_reference_names_everything_public(capsys):
         }
         fields = {field.name for field in dataclasses.fields(getattr(tfx_flock, name))}
         assert documented == fields - (
-            {"timeout", "env", "hourly_price"} if name in ("Vertex", "Kubernetes") else set()
+            {"timeout", "env", "hourly_price", "fallbacks", "fallback_after"} if name in ("Vertex", "Kubernetes") else set()
         )
     assert set(re.findall(r"^\| `(\w+)`", text.partition("## End reasons")[2].partition("\n#")[0], re.M)) == {
         "end_reason",
@@ -77,7 +77,7 @@ def test_the_reference_names_everything_public(capsys):
     with pytest.raises(SystemExit):
         cli.main(["--help"])
     commands = re.findall(r"^    ([a-z-]+)\s", capsys.readouterr().out, re.MULTILINE)
-    assert len(commands) == 9
+    assert len(commands) == 10
     assert public + [command for command in commands if f"`tfx-flock {command}" not in text] == []
 
 

@@ -10,7 +10,11 @@ import socket
 import subprocess
 import sys
 import tarfile
+from datetime import datetime, timezone
 from pathlib import Path
+from threading import Event, Thread
+
+import psutil
 
 from tests.kubernetes.control_plane import ControlPlane
 from tests.support.waiting import until
@@ -19,7 +23,7 @@ REPOSITORY = Path(__file__).parents[2]
 TOOLS = REPOSITORY / ".tools/node"
 DEBIAN = TOOLS / "debian"
 API, DNS, STORE, NODE = "10.96.0.1", "10.96.0.10", "10.96.0.20", "10.244.0.1"
-IMAGE, BARE_IMAGE = "localhost/python:1", "localhost/busybox:1"
+IMAGE, ROOT_IMAGE, BARE_IMAGE = "localhost/python:1", "localhost/python:root", "localhost/busybox:1"
 HOST_PATHS = ["/usr", sys.base_prefix, str(REPOSITORY)]
 """IMAGE is nearly empty, and gets Python and the project from these."""
 
@@ -45,6 +49,30 @@ def silence(address):
     subprocess.run(["ip", "link", "set", port, "nomaster"], check=True, timeout=30)
 
 
+@contextlib.contextmanager
+def unreachable(plane):
+    """Freezes the kubelet. A second node, which takes no Pods, reports on, or Kubernetes would blame itself."""
+    name, leases, is_over = "bystander", "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases", Event()
+    ready = {"conditions": [{"type": "Ready", "status": "True"}]}
+    plane.call("POST", "/api/v1/nodes", {"metadata": {"name": name}, "spec": {"unschedulable": True}, "status": ready})
+    plane.call("POST", leases, {"metadata": {"name": name}})
+
+    def report():
+        while not is_over.wait(2):
+            now = datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+            plane.call("PATCH", f"{leases}/{name}", {"spec": {"renewTime": now}})
+
+    kubelet = psutil.Process(int(os.environ["NODE_KUBELET"]))
+    Thread(target=report, daemon=True).start()
+    kubelet.suspend()
+    try:
+        yield
+    finally:
+        kubelet.resume()
+        is_over.set()
+        plane.call("DELETE", f"/api/v1/nodes/{name}")
+
+
 def start(folder):
     """Returns the variables that `client` needs."""
     os.environ["PATH"] += f":{TOOLS}/bin:{DEBIAN}/usr/bin:{DEBIAN}/usr/sbin"
@@ -66,7 +94,9 @@ def start(folder):
     settings = _write(folder / "kubelet.json", json.dumps(_kubelet(plane)))
     plane.launch("kubelet", f"config={settings}", f"kubeconfig={admin}", f"node-ip={NODE}", "oom-score-adj=0")
     until(lambda: any(not node["spec"].get("taints") for node in plane.items("/api/v1/nodes")), 180)
-    return {"NODE_FOLDER": str(folder), "NODE_TOKENS": json.dumps(plane.tokens), "HOME": str(folder)}
+    (kubelet,) = (child.pid for child in psutil.Process().children(recursive=True) if child.name() == "kubelet")
+    variables = {"NODE_FOLDER": str(folder), "NODE_TOKENS": json.dumps(plane.tokens), "NODE_KUBELET": str(kubelet)}
+    return {**variables, "HOME": str(folder)}
 
 
 def _write(file, text):
@@ -131,6 +161,7 @@ def _images():
     busybox = {"busybox": (DEBIAN / "bin/busybox").read_bytes()}
     return {
         IMAGE: _image(IMAGE, {**users, **links}, {"User": "1000", "Env": variables, "WorkingDir": "/tmp"}),
+        ROOT_IMAGE: _image(ROOT_IMAGE, {**users, **links}, {"Env": variables, "WorkingDir": "/tmp"}),
         BARE_IMAGE: _image(BARE_IMAGE, busybox, {"Entrypoint": ["/busybox", "sleep", "1000000"]}),
     }
 

@@ -18,9 +18,9 @@ def plane():
 
 @pytest.fixture(scope="session")
 def store(plane):
-    """SeaweedFS, where Kubeflow has it."""
+    """SeaweedFS, under the name that the store has up to Kubeflow Pipelines 2.15. A compiled file has the later one."""
     plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": "kubeflow"}})
-    service = {"metadata": {"name": "seaweedfs"}, "spec": {"clusterIP": cluster.STORE, "ports": [{"port": 9000}]}}
+    service = {"metadata": {"name": "minio-service"}, "spec": {"clusterIP": cluster.STORE, "ports": [{"port": 9000}]}}
     plane.call("POST", "/api/v1/namespaces/kubeflow/services", service)
     with buckets.seaweedfs(cluster.STORE, 9000) as front:
         yield front

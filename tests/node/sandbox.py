@@ -106,8 +106,8 @@ def from_inside(command, folder):
     run("ip link add cni0 up type bridge")
     run(f"ip address add {cluster.NODE}/24 dev cni0")
     variables = cluster.start(folder)
-    # These let it read a Python that lies in root's home, and unplug a Pod. Pods have no such help.
-    rights = "+dac_override,+net_admin"
+    # These let it read a Python that lies in root's home, unplug a Pod and freeze the kubelet.
+    rights = "+dac_override,+net_admin,+kill"
     user = ["--reuid=1000", "--regid=1000", "--clear-groups", f"--inh-caps={rights}", f"--ambient-caps={rights}"]
     return subprocess.run(["setpriv", *user, *command], env={**os.environ, **variables}, check=False).returncode
 

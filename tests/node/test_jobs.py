@@ -22,6 +22,11 @@ def pods(plane, namespace):
     return lambda: plane.items(f"/api/v1/namespaces/{namespace}/pods")
 
 
+def on_the_store(settings):
+    keys = {"AWS_ACCESS_KEY_ID": f"{SECRET}/accesskey", "AWS_SECRET_ACCESS_KEY": f"{SECRET}/secretkey"}
+    return replace(settings, env={"AWS_ENDPOINT_URL": "http://minio-service.kubeflow:9000"}, secret_env=keys)
+
+
 def test_a_search_keeps_to_its_quota_and_outlives_a_trial_that_takes_all_memory(step, settings, pods):
     step.backend = replace(settings, cpu=1, memory="1500Mi")
     rows = step.tune(parallel=1, faults={"2": "hog"})
@@ -56,8 +61,7 @@ def test_parameter_servers_and_an_evaluator_share_one_job(step, plane, namespace
 
 def test_two_workers_on_a_bucket_lose_no_step_to_an_eviction(settings, store, plane, namespace, pods, tmp_path):
     step = Steps(tmp_path, buckets.fresh("minio"))
-    keys = {"AWS_ACCESS_KEY_ID": f"{SECRET}/accesskey", "AWS_SECRET_ACCESS_KEY": f"{SECRET}/secretkey"}
-    step.backend = replace(settings, env={"AWS_ENDPOINT_URL": "http://seaweedfs.kubeflow:9000"}, secret_env=keys)
+    step.backend = on_the_store(settings)
     replicas = Replicas(workers=2, checkpoint_every=100, checkpoint_interval=3600)  # Only the notice saves.
     training = step.in_background(step.train, "linear", replicas, keras="keras", step_seconds=1)
     until(lambda: sum(each["name"] == "chief" for each in step.noted("step")) >= 6 or training.done(), 300)
@@ -82,6 +86,30 @@ def test_workers_find_the_chief_that_replaces_one_that_vanished(step, plane, nam
 
     assert [row["x"] for row in search.result(240)] == list(range(6))
     assert any(isinstance(fact, Left) for fact in step.run().signals()), "the worker heard that the search is over"
+
+
+def test_pods_on_a_node_that_does_not_answer_are_replaced_within_two_leases(step, plane, pods):
+    search = step.in_background(step.tune, faults={"2": "wait", "3": "wait"})
+    until(lambda: len(step.noted("started")) == 4 or search.done(), 300)
+    lost = pods()
+    for pod in lost:
+        cluster.silence(pod["status"]["podIP"])
+    with cluster.unreachable(plane):
+        until(lambda: len(pods()) == 4, 2 * Search.lease_timeout)
+        stuck = {pod["metadata"]["uid"] for pod in pods() if "deletionTimestamp" in pod["metadata"]}
+        assert stuck == {pod["metadata"]["uid"] for pod in lost}
+    until(lambda: len(step.noted("started")) == 6 or search.done(), 300)
+    (step.notes / "go").touch()
+
+    assert [row["x"] for row in search.result(240)] == list(range(6))
+    assert sorted(trial["x"] for trial in step.noted("started")) == [0, 1, 2, 2, 3, 3, 4, 5]
+
+
+def test_an_image_that_runs_as_root_still_runs(settings, store, tmp_path, capfd):
+    step = Steps(tmp_path, buckets.fresh("minio"))
+    step.backend = replace(on_the_store(settings), image=cluster.ROOT_IMAGE, pod_template=None)
+    assert len(step.tune(parallel=1, trials=2)) == 2
+    assert "its image runs as root" in "".join(capfd.readouterr())
 
 
 @pytest.mark.parametrize(
