@@ -68,7 +68,9 @@ def test_the_reference_names_everything_public(capsys):
         }
         fields = {field.name for field in dataclasses.fields(getattr(tfx_flock, name))}
         assert documented == fields - (
-            {"timeout", "env", "hourly_price", "fallbacks", "fallback_after"} if name in ("Vertex", "Kubernetes") else set()
+            {"timeout", "env", "hourly_price", "fallbacks", "fallback_after"}
+            if name in ("Vertex", "Kubernetes")
+            else set()
         )
     assert set(re.findall(r"^\| `(\w+)`", text.partition("## End reasons")[2].partition("\n#")[0], re.M)) == {
         "end_reason",

@@ -133,7 +133,7 @@ class _Visit:
             if str(status) != told:
                 _say(f"The job is {(told := str(status))}.")
             if looks.take():
-                if self._has_heard_all():
+                if self._lacks_store() or self._reports("notice"):
                     break
                 # A service can take a minute to fail a job, and as long as it took before to start a replica.
                 if status.state is JobState.RUNNING and not status.is_short and self._worker_has_left():
@@ -141,10 +141,9 @@ class _Visit:
             time.sleep(self._backend.poll_seconds)
         return status
 
-    def _has_heard_all(self) -> bool:
-        """Replicas that cannot use the store leave out the notice, and end with the all-reduce."""
-        has_store = all(report.outcome == "passed" for report in self._reports("replica storage").values())
-        return bool(self._reports("notice" if has_store else "all-reduce"))
+    def _lacks_store(self) -> bool:
+        """A replica that cannot use it checks nothing else."""
+        return any(report.outcome == "failed" for report in self._reports("replica storage").values())
 
     def _worker_has_left(self) -> bool:
         return "worker-0.left" in self._folder.names()
@@ -178,8 +177,9 @@ class _Visit:
         for there in list(installed.values())[:1]:
             if image := verdicts.image(here, there.versions, self._checks.get("image")):
                 self._add(image)
-        for check in verdicts.start(list(installed), status, self._timeout):
-            self._add(check)
+        if not self._lacks_store():  # The job was then ended without a wait for the other replica.
+            for check in verdicts.start(list(installed), status, self._timeout):
+                self._add(check)
         if "notice" not in self._checks and self._worker_has_left():
             self._add(verdicts.notice(status, 5 * self._wait))
         if all(check.outcome != "failed" for check in self._checks.values()):

@@ -64,9 +64,7 @@ class _Probe:
             print(error, flush=True)
             return findings.CANNOT_WRITE_EXIT
         fix = "Give the job's service account, or the keys in its variables, that right under the root."
-        store = self._report(findings.check_store("replica storage", self._folder / self._name, fix))
-        if not self._read(f"{self._name}.versions.json"):
-            self._report(Check("all-reduce", "skipped", "A replica that cannot read does not hear from its peer."))
+        if self._report(findings.check_store("replica storage", self._folder / self._name, fix)).outcome != "passed":
             return self._linger()
         self._report(self._in_process("image", _import, "Install the image as container/Dockerfile does."))
         self._report(self._gpus())
@@ -74,7 +72,7 @@ class _Probe:
             self._report(self._all_reduce())
         else:
             self._report(Check("all-reduce", "skipped", "It needs the image, the ports and any GPUs."))
-        if self._cluster.is_chief or store.outcome != "passed" or not self._await(f"{self._peer}.all-reduce.json"):
+        if self._cluster.is_chief or not self._await(f"{self._peer}.all-reduce.json"):
             return self._linger()
         (self._folder / f"{self._name}.left").write(b"on a notice")
         return 128 + signal.SIGTERM
