@@ -2,6 +2,9 @@
 
 import contextlib
 import dataclasses
+import socketserver
+import struct
+import threading
 
 import pytest
 from google.api_core import exceptions
@@ -149,3 +152,23 @@ def test_no_job_takes_the_name_of_another_jobs_port():
     with contextlib.closing(Ports()) as ports:
         addresses = {HostNames(ports, has_peers=True).add() for _ in range(400)}
     assert len({address.split(":")[0] for address in addresses}) == len(addresses)
+
+
+@pytest.mark.timeout(15)
+def test_a_name_that_does_not_resolve_is_not_waited_out_as_an_outage(monkeypatch):
+    """At the emulator's pace, an outage is waited out for 18 s."""
+
+    class NoSuchName(socketserver.BaseRequestHandler):
+        def handle(self):
+            query, reply = self.request
+            question = query[12 : query.index(0, 12) + 5]
+            reply.sendto(query[:2] + struct.pack("!5H", 0x8183, 1, 0, 0, 0) + question, self.client_address)
+
+    with socketserver.UDPServer(("127.0.0.1", 0), NoSuchName) as dns:
+        threading.Thread(target=dns.serve_forever, daemon=True).start()
+        monkeypatch.setenv(
+            "TFX_FLOCK_VERTEX_EMULATOR_HOST", f"dns://127.0.0.1:{dns.server_address[1]}/vertex.invalid:1"
+        )
+        with pytest.raises(JobError, match=r"vertex\.invalid"):
+            vertex.VertexBackend(SETTINGS).find("ab12")
+        dns.shutdown()

@@ -59,6 +59,21 @@ def test_a_missing_right(root, emulator, method, jobs):
     until(lambda: all(job.end_time for job in emulator.jobs))
 
 
+def test_a_request_that_is_wrong_is_not_blamed_on_rights(root, emulator):
+    emulator.inject_error("create", "INVALID_ARGUMENT")
+    assert list(failures(doctor(VERTEX, root))) == ["start"]
+
+
+def test_a_worker_whose_image_is_older_than_the_chiefs(root, tmp_path):
+    (tmp_path / "tfx_flock-0.0.1.dist-info").mkdir()
+    (tmp_path / "tfx_flock-0.0.1.dist-info/METADATA").write_text("Name: tfx-flock\nVersion: 0.0.1\n")
+    pool = {"machine_spec": {"machine_type": "n1-standard-4"}, "replica_count": 1}
+    older = {"image_uri": "old", "env": [{"name": "PYTHONPATH", "value": str(tmp_path)}]}
+    pools = [{**pool, "container_spec": container} for container in ({"image_uri": "new"}, older)]
+    found = doctor(replace(VERTEX, job_spec={"worker_pool_specs": pools}), root)
+    assert "On worker-0: tfx-flock is 0.0.1 there" in failures(found)["image"]
+
+
 @pytest.mark.parametrize("how", ["quota", "stockout", "queue"])
 def test_no_machines(root, emulator, how):
     emulator.run_short("us-central1", how)

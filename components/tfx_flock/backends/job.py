@@ -95,6 +95,10 @@ class Status:
         return f"{self.state.value}: {self.reason}" if self.reason else self.state.value
 
 
+class Forbidden(JobError):
+    """A request that the account has no right to make."""
+
+
 class NoQuota(JobError):
     """The service has refused a job for lack of quota, for as long as it was worth asking."""
 

@@ -96,7 +96,7 @@ class _Visit:
 
     def _examine(self, here: dict[str, str]) -> None:
         deadline = time.monotonic() + self._timeout
-        with self._using_rights():
+        with self._noting_refusals():
             status = self._run_job(deadline)
             if status.amendments and "rights" not in self._checks:  # A step would do the same.
                 _say(f"The job {status}. It is submitted again with {status.amendments}.")
@@ -107,13 +107,12 @@ class _Visit:
             self._conclude(status, here)
 
     @contextlib.contextmanager
-    def _using_rights(self) -> Iterator[None]:
+    def _noting_refusals(self) -> Iterator[None]:
         try:
             yield
         except JobError as error:
-            self._checks.setdefault(
-                "rights", Check("rights", "failed", str(error), verdicts.RIGHTS_FIXES.get(self._kind))
-            )
+            check = verdicts.refusal(error, self._kind)
+            self._checks.setdefault(check.name, check)
 
     def _run_job(self, deadline: float) -> Status:
         self._name = None
@@ -153,7 +152,7 @@ class _Visit:
             if name := self._name or self._backend.find(self._job.key):
                 self._backend.cancel(name)
         except JobError as error:
-            self._add(Check("rights", "failed", str(error), verdicts.RIGHTS_FIXES.get(self._kind)))
+            self._add(verdicts.refusal(error, self._kind))
             with contextlib.suppress(OSError):
                 (self._folder / findings.DONE).write(b"done")
             name = self._name
@@ -174,12 +173,14 @@ class _Visit:
                 check = verdicts.combined(reports)
                 if check.outcome != "passed" or len(reports) == len(REPLICAS) or name == "notice":
                     self._add(check)
-        for there in list(installed.values())[:1]:
-            if image := verdicts.image(here, there.versions, self._checks.get("image")):
-                self._add(image)
+        imported = self._checks.get("image")
+        images = {name: verdicts.image(here, there.versions, imported) for name, there in installed.items()}
+        if judged := {name: check for name, check in images.items() if check and check is not imported}:
+            self._add(verdicts.combined(judged))
         if not self._lacks_store():  # The job was then ended without a wait for the other replica.
             for check in verdicts.start(list(installed), status, self._timeout):
-                self._add(check)
+                if check.outcome == "failed" or check.name not in self._checks:
+                    self._add(check)
         if "notice" not in self._checks and self._worker_has_left():
             self._add(verdicts.notice(status, 5 * self._wait))
         if all(check.outcome != "failed" for check in self._checks.values()):

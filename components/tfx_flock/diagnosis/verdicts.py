@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tfx_flock.backends.job import FAILED_EXIT, JobState, Status
+from tfx_flock.backends.job import FAILED_EXIT, Forbidden, JobState, Status
 from tfx_flock.diagnosis.findings import CANNOT_WRITE_EXIT, REPLICAS, Check
+from tfx_flock.errors import JobError
 from tfx_flock.storage.notes import Cause
 
 _WORST_FIRST = ("failed", "warning", "skipped", "passed")
 _REBUILD = "Build the image from the tfx-flock and TFX that run the pipeline, as container/Dockerfile does."
-RIGHTS_FIXES = {
+_RIGHTS_FIXES = {
     "vertex": "Grant this account roles/aiplatform.user, and iam.serviceAccounts.actAs on any service_account.",
     "kubernetes": "Bind the Role in deploy/kubernetes/role.yaml to this account, in the job's namespace.",
 }
@@ -20,6 +21,13 @@ def combined(reports: Mapping[str, Check]) -> Check:
     """The worst of the replicas' reports on one thing, with the name of a replica that it failed on."""
     replica, worst = min(reports.items(), key=lambda pair: _WORST_FIRST.index(pair[1].outcome))
     return Check(worst.name, worst.outcome, f"On {replica}: {worst.detail}", worst.fix) if worst.fix else worst
+
+
+def refusal(error: JobError, kind: str) -> Check:
+    """For a request that the service has not carried out."""
+    if isinstance(error, Forbidden):
+        return Check("rights", "failed", str(error), _RIGHTS_FIXES.get(kind))
+    return Check("start", "failed", str(error), "Correct what that names, or check the service's address and status.")
 
 
 def image(here: Mapping[str, str], there: Mapping[str, str], imported: Check | None) -> Check | None:

@@ -83,7 +83,9 @@ class Jobs:
             return has_time
         if not self.name:
             if has_time and self._history:  # It may yet show in a listing, so its key is not used again.
-                self._note_loss(Status(JobState.FAILED, "it was never created", cause=Cause.INTERRUPTED), False)
+                self._note_loss(
+                    Status(JobState.FAILED, "it was never created, or has been deleted", cause=Cause.INTERRUPTED), False
+                )
             return self._is_lost
         status = self._backend.status(self.name)
         if status.state is JobState.SUCCEEDED:
@@ -134,6 +136,7 @@ class Jobs:
                 run.signal(Signal.STOPPED)
         try:
             self._cancel()
+            self._cancel_unlisted()
         except Exception as refusal:
             self._step.say(f"WARNING: could not cancel the job {self.name or key}, which may still run: {refusal}")
         try:
@@ -208,7 +211,7 @@ class Jobs:
     def _note_loss(self, status: Status, has_run: bool) -> None:
         progress = self._work.progress(self.run)
         has_advanced = progress > max((lost.progress for lost in self._history), default=0)
-        had_machines = self.name and (has_run or has_advanced or status.cause is Cause.INTERRUPTED)
+        had_machines = has_advanced or (self.name and (has_run or status.cause is Cause.INTERRUPTED))
         until = (status.ended_at or time.time()) if had_machines else 0.0
         lost = notes.Lost(self.name, self._choice, status.cause, str(status), progress, until, status.amendments)
         self._current.lost.write(lost)
@@ -216,7 +219,7 @@ class Jobs:
 
     def _decide(self) -> resubmission.Submit:
         decision = resubmission.decide(self._history, len(self._choices))
-        if self._work.is_overspent(self.run):
+        if self._history[-1].billed_until and self._work.is_overspent(self.run):
             decision = resubmission.GiveUp("Search(max_cost=...) was spent before that job, which was only to publish.")
         if isinstance(decision, resubmission.GiveUp):
             raise failures.gave_up(self._step.node, self.run, self._history, decision.reason)
@@ -227,6 +230,14 @@ class Jobs:
         if name := self.name or self._backend.find(self._current.key):
             self.name = name
             self._backend.cancel(name)
+
+    def _cancel_unlisted(self) -> None:
+        """A job that a lagging listing has hidden would wait for its machines, only to hear that it was replaced."""
+        for number, lost in enumerate(self._history, 1):
+            if lost.job is None and lost.cause is Cause.INTERRUPTED and lost.choice < len(self._choices):
+                backend = backends.connect(self._choices[lost.choice])
+                if name := backend.find(self.run.submission(number).key):
+                    backend.cancel(name)
 
     def _see_out(self) -> None:
         """Returns once the current job is over. Any part of it that the service has lost sight of is told to end."""

@@ -16,6 +16,7 @@ import tenacity
 import urllib3
 from kubernetes import client, config
 
+from tfx_flock.backends.job import Forbidden
 from tfx_flock.backends.kubernetes.manifests import Manifest
 from tfx_flock.backends.kubernetes.settings import Kubernetes
 from tfx_flock.errors import ConfigError, JobError
@@ -35,10 +36,6 @@ _ADVICE = {
     403: "If a permission is missing, bind the Role in deploy/kubernetes/role.yaml to this account.",
     404: "Check the namespace, and for kind='TFJob' that the Training Operator is installed.",
 }
-
-
-class Forbidden(JobError):
-    """A request that the service account has no right to make."""
 
 
 class Api:
@@ -135,7 +132,7 @@ class Api:
         except (client.ApiException, *_NETWORK_ERRORS) as error:
             if getattr(error, "status", None) == harmless:
                 return {}
-            kind_of_error = Forbidden if getattr(error, "status", None) == 403 else JobError
+            kind_of_error = Forbidden if getattr(error, "status", None) in (401, 403) else JobError
             raise kind_of_error(f"Kubernetes refused {request}: {_explain(error)}") from None
 
 

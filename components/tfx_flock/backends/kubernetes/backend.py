@@ -9,9 +9,9 @@ import socket
 import time
 from datetime import datetime
 
-from tfx_flock.backends.job import KEY_LABEL, Capacity, Job, JobState, Status
+from tfx_flock.backends.job import KEY_LABEL, Capacity, Forbidden, Job, JobState, Status
 from tfx_flock.backends.kubernetes import manifests
-from tfx_flock.backends.kubernetes.api import Api, Forbidden
+from tfx_flock.backends.kubernetes.api import Api
 from tfx_flock.backends.kubernetes.manifests import Manifest
 from tfx_flock.backends.kubernetes.pods import (
     STARTING_SECONDS,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -16,7 +17,7 @@ from google.cloud import aiplatform_v1
 from google.cloud.aiplatform_v1.services.job_service import transports
 from google.protobuf import json_format
 
-from tfx_flock.backends.job import KEY_LABEL, Capacity, Job, NoQuota, Status
+from tfx_flock.backends.job import KEY_LABEL, Capacity, Forbidden, Job, NoQuota, Status
 from tfx_flock.backends.vertex import request as vertex_request
 from tfx_flock.backends.vertex.settings import Vertex
 from tfx_flock.backends.vertex.states import status_of
@@ -36,6 +37,14 @@ _TRANSIENT = (
     exceptions.Aborted,
     auth_exceptions.TransportError,
     ConnectionError,
+)
+_UNRESOLVED = re.compile("DNS resolution failed|errors? resolving")
+"""gRPC has no code for it, and its words have changed."""
+_DENIALS = (
+    exceptions.Forbidden,
+    exceptions.Unauthorized,
+    auth_exceptions.DefaultCredentialsError,
+    auth_exceptions.RefreshError,
 )
 _SERVICE_ERRORS = (exceptions.GoogleAPICallError, auth_exceptions.GoogleAuthError, ConnectionError)
 
@@ -151,7 +160,7 @@ class VertexBackend:
 
         def is_in_vain(state: tenacity.RetryCallState) -> bool:
             error = state.outcome and state.outcome.exception()
-            is_misnamed = not self._has_answered and "DNS resolution failed" in str(error)
+            is_misnamed = not self._has_answered and _UNRESOLVED.search(str(error))
             has_other_way = isinstance(error, exceptions.TooManyRequests) and is_create and self._settings.fallbacks
             limit = _FIRST_MINUTE if is_misnamed or has_other_way else patience
             return (state.seconds_since_start or 0) >= limit * self._pace
@@ -167,7 +176,8 @@ class VertexBackend:
         try:
             answer = retrying(call)
         except _SERVICE_ERRORS as error:
-            kind = NoQuota if is_create and isinstance(error, exceptions.TooManyRequests) else JobError
+            kind = Forbidden if isinstance(error, _DENIALS) else JobError
+            kind = NoQuota if is_create and isinstance(error, exceptions.TooManyRequests) else kind
             raise kind(f"Vertex AI could not {what} in {vertex_request.parent(self._settings)}: {error}") from error
         self._has_answered = True
         return answer
