@@ -65,6 +65,10 @@ test-wheel: install
 	$(UV) venv --quiet --python $(BIN)/python $@
 	$(UV) pip install --quiet --python $@/bin/python 'ray[tune]==2.60.1'
 
+.tools/syne-tune: | install
+	$(UV) venv --quiet --python $(BIN)/python $@
+	$(UV) pip install --quiet --python $@/bin/python syne-tune==0.16.0 huggingface_hub
+
 bench: buckets .tools/ray
 	$(BIN)/python -m benchmarks.run
 

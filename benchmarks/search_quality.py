@@ -4,8 +4,12 @@ docs/search-quality.md has the method, the tables' format and sources, and the r
 """
 
 import argparse
+import functools
+import json
 import math
 import os
+import subprocess
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -14,78 +18,74 @@ os.environ.update(TF_CPP_MIN_LOG_LEVEL="3", OMP_NUM_THREADS="1", OPENBLAS_NUM_TH
 
 import numpy as np
 
-from benchmarks.replay import Replay, Table, cost_to_reach
+from benchmarks import table_peers
+from benchmarks.replay import Replay
+from benchmarks.tables import CUT_OFF, Simulation, Table, measure
 from tfx_flock import Search
 from tfx_flock.compat import hyperparameters
+from tfx_flock.search.events import EndReason
 
-SEARCHES = {
-    "auto": Search(sampler="auto", pruner="asha"),
-    "tpe": Search(sampler="tpe", pruner="asha"),
-    "random": Search(pruner="asha"),
+OURS = {
+    "auto": {"sampler": "auto", "pruner": "auto"},
+    "auto_asha": {"sampler": "auto", "pruner": "asha"},
+    "random_asha": {"pruner": "asha"},
 }
-CUT_OFF = 0.25
-"""Of the budget. A search that needs more counts as no faster than random search."""
+SYNE_TUNE = Path(__file__).parent.parent / ".tools/syne-tune/bin/python"
 RESAMPLES = 2000
 CONFIRM = 4
 
 
-def costs(file, method, workers, seeds, start_epochs):
-    """As shares of the budget."""
-    table = Table(file)
-    target, budget = table.target(), table.budget(start_epochs)
-    with hyperparameters.mended():
-        return [
-            cost_to_reach(table, target, SEARCHES[method], workers, seed, CUT_OFF * budget, start_epochs) / budget
-            for seed in range(seeds)
-        ]
+def results(file, name, workers, seeds, start_epochs):
+    if name in OURS:
+        with hyperparameters.mended():
+            return measure(Table(file), functools.partial(Replay, Search(**OURS[name])), workers, seeds, start_epochs)
+    python = SYNE_TUNE if name.startswith("syne") else sys.executable
+    command = [python, "-m", table_peers.__name__, name, file, str(seeds)]
+    return json.loads(
+        subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=86400).stdout.splitlines()[-1]
+    )
 
 
-def speed_up(shares):
-    """`shares` has tasks and seeds as its last two axes."""
-    medians = np.median(shares, axis=-1)
-    return np.exp(np.log(np.where(medians <= CUT_OFF, 1 / np.minimum(medians, 1), 1)).mean(axis=-1))
+def figures(found):
+    """`found` has tasks, seeds and the three measures as its last axes."""
+    medians = np.median(found[..., 2], axis=-1)
+    speed_ups = np.where(medians <= CUT_OFF, 1 / np.minimum(medians, 1), 1)
+    return *(100 * found[..., each].mean(axis=(-1, -2)) for each in (0, 1)), np.exp(np.log(speed_ups).mean(axis=-1))
 
 
-def resampled(shares, seed):
-    picks = np.random.default_rng(seed).integers(shares.shape[1], size=(RESAMPLES, *shares.shape))
-    return speed_up(np.take_along_axis(shares[None], picks, axis=2))
-
-
-def with_interval(value, samples, form="{:.1f}x"):
+def with_interval(value, samples, form):
     low, high = np.percentile(samples, [5, 95])
     return f"{form.format(value)} ({form.format(low)} to {form.format(high)})"
 
 
-def speed(files, pool, options):
+def cells(found):
+    picks = np.random.default_rng(0).integers(found.shape[1], size=(RESAMPLES, *found.shape[:2], 1))
+    samples = figures(np.take_along_axis(found[None], picks, axis=2))
+    return " | ".join(map(with_interval, figures(found), samples, ("{:.0f}%", "{:.1f}%", "{:.1f}x")))
+
+
+def quality(files, pool, options):
+    print(f"| Search | Tasks | Workers | Start | Seeds | Matched | Regret | Completed |\n{'|---' * 8}|")
     families = sorted({file.stem.partition("_")[0] for file in files})
-    groups = {"all": slice(None), "tuning half": slice(0, None, 2), "other half": slice(1, None, 2)}
-    by_family = {name: [file.stem.startswith(f"{name}_") for file in files] for name in families}
-    print(f"| Workers | Tasks | auto / tpe | {' | '.join(SEARCHES)} |\n{'|---' * (len(SEARCHES) + 3)}|")
-    for workers in options.workers:
-        jobs = {
-            method: [pool.submit(costs, file, method, workers, options.seeds, options.start_epochs) for file in files]
-            for method in list(SEARCHES)[: None if workers == 4 else 2]
-        }
-        shares = {method: np.array([job.result() for job in each]) for method, each in jobs.items()}
-        for name, rows in (groups | (by_family if workers == 4 else {})).items():
-            if not len(shares["auto"][rows]):
-                continue
-            found = {m: (speed_up(each[rows]), resampled(each[rows], n)) for n, (m, each) in enumerate(shares.items())}
-            ratio = with_interval(*(a / b for a, b in zip(found["auto"], found["tpe"], strict=True)), "{:.2f}x")
-            cells = " | ".join(with_interval(*each) for each in found.values())
-            print(f"| {workers} | {name} | {ratio} | {cells} |", flush=True)
+    groups = {"all": slice(None)} | {name: [file.stem.startswith(f"{name}_") for file in files] for name in families}
+    setting = {"workers": options.workers, "seeds": options.seeds, "start_epochs": options.start_epochs}
+    for name in options.searches:
+        found = np.array(list(pool.map(functools.partial(results, name=name, **setting), files)))
+        for group, rows in groups.items():
+            about = f"{name} | {group} | {options.workers} | {options.start_epochs:g} | {options.seeds}"
+            print(f"| {about} | {cells(found[rows])} |", flush=True)
 
 
 def regrets(file, seeds):
     """For each seed: without `confirm`, and with it. In units of the noise, which is the spread of the best tenth."""
     table = Table(file)
     noise = float(np.quantile(table.best, 0.1) - table.best.min())
-    timeout = table.budget() / 4
+    timeout = table.budget(0) / 4
 
     def regret(confirm, seed):
-        search = Search(sampler="auto", pruner="asha", timeout=timeout, confirm=confirm)
-        replay = Replay(table, search, 4, seed, noise=noise).run(timeout)
-        replay.time_out()
+        search = Search(**OURS["auto"], timeout=timeout, confirm=confirm)
+        replay = Simulation(table, functools.partial(Replay, search, noise=noise), 4, seed, 0).run(timeout).contestant
+        replay.coordinator.end(EndReason.TIMEOUT)
         return (table.best[replay.rows[replay.ledger.best.id]] - table.best.min()) / noise
 
     with hyperparameters.mended():
@@ -99,37 +99,45 @@ def confirm(files, pool, options):
         print(f"Regret, {title}: {with_interval(values.mean(), values[picks].mean(axis=1), '{:.3f}')}", flush=True)
 
 
+def suggestion_seconds(table, sampler):
+    search, seconds = Search(sampler=sampler, pruner="auto"), []
+    simulation = Simulation(table, functools.partial(Replay, search, draws_own_points=True), 4, 0, 0)
+    suggest = simulation.contestant.scheduler.suggest
+
+    def timed():
+        began = time.process_time()
+        proposed = suggest()
+        seconds.append(time.process_time() - began)
+        return proposed
+
+    simulation.contestant.scheduler.suggest = timed
+    simulation.run(math.inf, lambda: len(seconds) >= 1100)
+    return np.array(seconds[900:])
+
+
 def suggestion(files, _pool, _options):
     table = max(map(Table, files), key=lambda each: len(each.best))
-    for method in ("auto", "tpe"):
+    for sampler in ("auto", "tpe"):
         with hyperparameters.mended():
-            replay, seconds = Replay(table, SEARCHES[method], 4, 0), []
-
-            def timed(suggest=replay.scheduler.suggest, seconds=seconds):
-                began = time.process_time()
-                proposed = suggest()
-                seconds.append(time.process_time() - began)
-                return proposed
-
-            replay.scheduler.suggest = timed
-            replay.run(math.inf, lambda seconds=seconds: len(seconds) >= 1100)
-        last = 1000 * np.array(seconds[-200:])
-        print(
-            f"CPU for a suggestion up to trial {len(seconds)}, {method}: {last.mean():.1f} ms; most {last.max():.0f} ms"
-        )
+            taken = 1000 * suggestion_seconds(table, sampler)
+        print(f"CPU for a suggestion, trials 900 to 1,100, {sampler}: {taken.mean():.1f} ms; most {taken.max():.0f} ms")
 
 
 def main():
-    measures = {measure.__name__: measure for measure in (speed, confirm, suggestion)}
+    measures = {each.__name__: each for each in (quality, confirm, suggestion)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", choices=measures, default=list(measures))
+    parser.add_argument("--searches", nargs="+", choices=[*OURS, *table_peers.PEERS], default=list(OURS))
     parser.add_argument("--seeds", type=int, default=30)
-    parser.add_argument("--workers", type=int, nargs="+", default=[4, 1, 16])
-    parser.add_argument("--start-epochs", type=float, default=0, help="what each trial's start costs")
+    parser.add_argument("--workers", type=int, default=table_peers.WORKERS)
+    parser.add_argument("--start-epochs", type=float, default=table_peers.START_EPOCHS, help="the cost of a start")
     options = parser.parse_args()
     if not (files := sorted(options.folder.glob("*.npz"))):
         parser.error(f"{options.folder} has no .npz file")
+    is_default = (options.workers, options.start_epochs) == (table_peers.WORKERS, table_peers.START_EPOCHS)
+    if not is_default and set(options.searches) - set(OURS):
+        parser.error("the peers run only with the default workers and start")
     with ProcessPoolExecutor() as pool:
         for name in options.only:
             measures[name](files, pool, options)

@@ -92,7 +92,7 @@ class Auto(Sampler):
 
     def _choose(self, chance: np.random.Generator) -> list[Array]:
         """More at once as the trials add up, so that the cost of a suggestion stays flat."""
-        shares, pool = self._ranking.shares(), chance.random((_CANDIDATES, len(self._cube.hps)))
+        shares, pool = self._ranking.shares(), self._candidates(chance)
         if len(shares) < _RANDOM_TRIALS and not self._prior:
             return [pool[0]]
         for name in self.oracle.trials.keys() - self._points.keys():
@@ -105,6 +105,9 @@ class Auto(Sampler):
                 seen.add(key)
                 picks.append(pool[index])
         return picks[: min(max(1, len(shares) // _TRIALS_FOR_EACH_PICK), _MAX_PICKS)] or [pool[0]]
+
+    def _candidates(self, chance: np.random.Generator) -> Array:
+        return chance.random((_CANDIDATES, len(self._cube.hps)))
 
     def _promise(self, candidates: Array, shares: dict[str, float], chance: np.random.Generator) -> Array:
         """The earlier search counts for as much as it has foretold this one's ranks."""
