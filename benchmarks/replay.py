@@ -44,12 +44,10 @@ class Replay:
             self._choose_among_rows(getattr(scheduler, "_inner", scheduler)._sampler)
         about, workers = scheduler.describe(), simulation.workers
         signature = events.Signature(about.oracle, about.objective, about.space, {})
-        opened = events.Opened(
-            run="", signature=signature, seed=about.seed, max_trials=about.max_trials, workers=workers
-        )
-        self.coordinator = Coordinator(
-            [], opened, Rules(search, max_consecutive_errors=None), scheduler, lambda: simulation.now
-        )
+        rules = Rules(search, max_consecutive_errors=None)
+        opened = events.Opened(run="", signature=signature, seed=about.seed, max_trials=None, workers=workers)
+        opened.publishes_unfinished = rules.publishes_unfinished
+        self.coordinator = Coordinator([], opened, rules, scheduler, lambda: simulation.now)
         self.ledger, self._queue = self.coordinator.ledger, SchedulerQueue(self.coordinator, scheduler)
         for worker in range(workers):
             self.coordinator.enrol(f"w{worker}/1")
@@ -92,6 +90,11 @@ class Replay:
         self.coordinator.finish(
             messages.Finish(*self._lease(run), outcome, reports=[events.Report(0, {"loss": score})])
         )
+
+    def published(self):
+        if front_runner := self.ledger.front_runner():
+            return self.rows[front_runner[0].id]
+        return self.rows[self.ledger.leader.id] if self.ledger.may_publish_unfinished else None
 
     def _lease(self, run):
         return f"w{run.worker}/1", self.ledger.leases[f"w{run.worker}/1"].id, 1

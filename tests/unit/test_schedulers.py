@@ -21,9 +21,10 @@ KINDS = {
     "grid": {"kind": kt.oracles.GridSearchOracle},
     "bayesian": {"kind": kt.oracles.BayesianOptimizationOracle},
     **{name: {"sampler": name} for name in SAMPLERS},
-    **{name: {"pruner": name} for name in PRUNERS},
+    **{f"{name} pruner": {"pruner": name} for name in PRUNERS},
+    "both auto": {"sampler": "auto", "pruner": "auto"},
 }
-DRAWS_AFRESH = {"auto", "tpe"}
+DRAWS_AFRESH = {"auto", "both auto", "tpe"}
 """After a restart these know every result, and draw other random numbers."""
 
 

@@ -81,7 +81,7 @@ def _stop(arguments: Namespace) -> int:
     steps = {state: status.describe(state) for state in states.find(arguments.path)}
     running = {state: step for state, step in steps.items() if step.state == "running" and step.kind == "tuner"}
     for step in running.values():
-        if not (step.search and step.search.best):
+        if not (step.search and step.search.can_stop):
             raise DataError(f"{step.title} has no completed trial to publish yet. Wait, or use `tfx-flock cancel`.")
     runs, deadline = [state.runs()[-1] for state in running], time.monotonic() + _PUBLISHING_SECONDS
     for run in runs:

@@ -57,7 +57,7 @@ function epochAxis(lastStep) {
 // The completed trials, in the order in which they ended, that each beat all before them.
 function records(trials, direction) {
   const sign = direction === "max" ? -1 : 1, found = [];
-  for (const trial of trials.filter((each) => each.status === "completed")) {
+  for (const trial of trials.filter((each) => ["completed", "unfinished"].includes(each.status))) {
     if (!found.length || sign * trial.score < sign * found.at(-1).score) found.push(trial);
   }
   return found;

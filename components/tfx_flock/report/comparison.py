@@ -24,12 +24,15 @@ def render(searches: Sequence[Found], paths: Sequence[str]) -> str:
 def _search(found: Found, path: str, names: list[str]) -> dict[str, object]:
     ledger, objective = found.ledger, found.ledger.objective
     state = summary.summarise(ledger, ledger.last_time)
-    ended = sorted((t for t in ledger.trials.values() if t.is_settled), key=lambda t: t.attempts[-1].ended or 0)
+    ended = sorted(
+        (t for t in ledger.trials.values() if t.is_settled or t is ledger.unfinished),
+        key=lambda t: t.attempts[-1].ended or 0,
+    )
     hours = itertools.accumulate(trial.seconds * ledger.opened.workers_per_trial / 3600 for trial in ended)
     trials = [
         {"id": t.id, "status": t.status, "score": t.score, "hours": spent, "metrics": page.values_of(t, ledger, names)}
         for t, spent in zip(ended, hours, strict=True)
-        if t.status is TrialStatus.COMPLETED
+        if t.status in (TrialStatus.COMPLETED, TrialStatus.UNFINISHED)
     ]
     values = ledger.best.values if ledger.best else {}
     return {

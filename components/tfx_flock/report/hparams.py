@@ -20,6 +20,7 @@ from tfx_flock.search.ledger import Ledger, Trial
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.stores.base import CONNECTIONS
 
+_PUBLISHED = (TrialStatus.COMPLETED, TrialStatus.UNFINISHED)
 MAX_TRIALS = 10_000
 _FILE = "events.out.tfevents.0.tfx-flock"
 
@@ -53,7 +54,7 @@ def write(ledger: Ledger, folder: Location) -> None:
                 by_step[step][f"{name} by epoch"] = value
         summaries += [(step, _scalars(logs)) for step, logs in sorted(by_step.items())]
         # The table shows a metric's last value, and a pruned trial has no score to compare.
-        if trial.status is TrialStatus.COMPLETED:
+        if trial.status in _PUBLISHED:
             summaries.append(
                 (0, _scalars({**finals[trial.id], **trial.objectives, objective.name: trial.score or 0.0}))
             )
@@ -68,7 +69,7 @@ def _scalars(values: dict[str, float]) -> summary_pb2.Summary:
 
 
 def _session_end(trial: Trial) -> summary_pb2.Summary:
-    is_good = trial.status in (TrialStatus.COMPLETED, TrialStatus.PRUNED)
+    is_good = trial.status in (*_PUBLISHED, TrialStatus.PRUNED)
     end = {
         "status": api_pb2.STATUS_SUCCESS if is_good else api_pb2.STATUS_FAILURE,
         "end_time_secs": trial.attempts[-1].ended,

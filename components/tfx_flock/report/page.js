@@ -6,7 +6,7 @@ const sign = summary.direction === "max" ? -1 : 1;
 const PAGE_ROWS = 50;
 const COLOURS = {
   completed: "#2f6fde", pruned: "#9aa5b1", diverged: "#8e44ad", failed: "#d23b3b",
-  retried: "#e69500", running: "#2aa876", waiting: "#2aa876",
+  retried: "#e69500", running: "#2aa876", waiting: "#2aa876", unfinished: "#0e9aa7",
 };
 const span = data.trials.reduce((most, trial) => Math.max(most, trial.attempts.at(-1)?.[2] ?? 0), 0);
 const [unit, perUnit] = span > 3 * 3600 ? ["hours", 3600] : span > 180 ? ["minutes", 60] : ["seconds", 1];
@@ -23,7 +23,7 @@ function drawHeader() {
   byId("failure").textContent = data.failure;
   byId("failure").hidden = !data.failure;
   if (summary.best) {
-    byId("best-title").textContent = `Best trial: ${summary.best.trial_id}`;
+    byId("best-title").textContent = `Best trial: ${summary.best.trial_id}${summary.best.is_unfinished ? " (unfinished)" : ""}`;
     pair("best", `${summary.objective} (${summary.direction})`, summary.best.score);
     for (const { mean, low, high, scores } of summary.confirmation.slice(0, 1)) {
       pair("best", `mean of ${scores.length} more runs`, mean);
@@ -50,7 +50,7 @@ function drawHistory() {
   const end = (trial) => trial.attempts.at(-1)[2] / perUnit, value = (trial) => trial.metrics[metric()];
   const scored = data.trials.filter((trial) => isNumber(trial.score) && isNumber(value(trial))).sort((a, b) => end(a) - end(b));
   const points = (trials) => ({ x: trials.map(end), y: trials.map(value), text: trials.map((t) => `trial ${label(t.id)}`) });
-  const traces = ["pruned", "completed"].map((status) => ({
+  const traces = ["pruned", "completed", "unfinished"].map((status) => ({
     ...points(scored.filter((trial) => trial.status === status)), name: status, mode: "markers",
     marker: { color: COLOURS[status], size: scored.length > 500 ? 3 : 6, opacity: 0.6 },
   }));

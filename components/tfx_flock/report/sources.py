@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = "str | os.PathLike[str] | types.Artifact | types.Channel"
 
+UNFINISHED = "tuner/unfinished"
+"""Marks a row of `RESULTS`. Names with that prefix are no hyperparameters."""
 RESULTS = "tuner_results.json"
 
 

@@ -17,6 +17,7 @@ _REASONS = {
     EndReason.MAX_FAILED_TRIALS: "too many trials failed",
     EndReason.CONSECUTIVE_FAILURES: "too many trials in a row raised",
     EndReason.PATIENCE: "it had gone too long with no gain",
+    EndReason.BUDGET: "it had done its budget of work",
     EndReason.MAX_COST: "its money ran out",
     EndReason.STOPPED: "it was stopped by hand",
     EndReason.NO_WORKERS: "no worker asked for a trial",
@@ -31,6 +32,7 @@ class Best:
     trial_id: str
     score: float | None
     values: Values
+    is_unfinished: bool = False
 
 
 @dataclass
@@ -49,10 +51,12 @@ class Summary:
     seconds_left: float | None
     end_reason: EndReason | None
     confirmation: list[Standing] = field(default_factory=list)
+    can_stop: bool = False
+    """Whether it would have a trial to publish if it were stopped now."""
 
     @property
     def done(self) -> int:
-        return sum(count for status, count in self.trials.items() if status not in ("waiting", "running"))
+        return sum(count for status, count in self.trials.items() if status not in ("waiting", "running", "unfinished"))
 
     @property
     def ending(self) -> str | None:
@@ -65,7 +69,7 @@ class Summary:
         shown = [name for name in ("running", "pruned", "diverged", "failed") if counts[name]]
         parts = [f"{self.done}{total} trials done" + "".join(f", {counts[name]} {name}" for name in shown)]
         if self.best:
-            parts.append(f"best {self.objective} {self.best.score:.5g}")
+            parts.append(f"best {self.objective} {self.best.score:.5g}" + " (unfinished)" * self.best.is_unfinished)
         parts.append(f"ended: {self.ending}" if self.ending else f"{self.busy_workers}/{self.workers} workers busy")
         if self.seconds_left is not None:
             parts.append(f"about {duration(self.seconds_left)} left")
@@ -78,14 +82,15 @@ def summarise(ledger: Ledger, now: float) -> Summary:
         objective=ledger.objective.name,
         direction=ledger.objective.direction,
         trials={status.value: ledger.counts[status] for status in TrialStatus},
-        max_trials=_budget(ledger),
-        best=Best(best.id, best.score, best.values) if best else None,
+        max_trials=_max_trials(ledger),
+        best=Best(best.id, best.score, best.values, best is ledger.unfinished) if best else None,
         workers=ledger.opened.workers,
         busy_workers=len(ledger.leases),
         worker_hours=ledger.worker_hours(),
         seconds_left=None if ledger.ended else _seconds_left(ledger, now),
         end_reason=ledger.ended.reason if ledger.ended else None,
         confirmation=ledger.standings,
+        can_stop=bool(best or ledger.front_runner()),
     )
 
 
@@ -110,16 +115,18 @@ def _seconds_left(ledger: Ledger, now: float) -> float | None:
     estimates = []
     if timeout := ledger.opened.timeout:
         estimates.append(ledger.run_started + timeout - now)
+    if ledger.opened.budget and ledger.leader:
+        estimates.append((ledger.opened.budget - ledger.work()) * ledger.full_trial_seconds / ledger.opened.workers)
     settled = [trial.attempts[-1] for trial in ledger.trials.values() if trial.is_settled]
-    if settled and (budget := _budget(ledger)):
+    if settled and (limit := _max_trials(ledger)):
         each = sum((attempt.ended or 0) - attempt.started for attempt in settled) / len(settled)
         under_way = sum(min(each, now - trial.attempts[-1].started) for trial in ledger.leases.values())
-        remaining = budget - len(settled)
+        remaining = limit - len(settled)
         estimates.append((remaining * each - under_way) / max(1, min(remaining, ledger.opened.workers)))
     return max(0.0, min(estimates)) if estimates else None
 
 
-def _budget(ledger: Ledger) -> int | None:
+def _max_trials(ledger: Ledger) -> int | None:
     """keras-tuner takes any number for `max_trials`, infinity included."""
     given = ledger.opened.max_trials
     return math.ceil(given) if given and math.isfinite(given) else None

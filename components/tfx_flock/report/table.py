@@ -111,8 +111,8 @@ def _of_rows(rows: list[JsonObject]) -> pd.DataFrame:
 
     rows = sorted(rows, key=lambda row: (len(name := str(row.get("trial_id"))), name))
     frame = pd.DataFrame(rows, columns=["trial_id", "score"]).reindex(columns=_COLUMNS)
-    frame["status"] = "completed"
-    names = dict.fromkeys(name for row in rows for name in row if name not in ("trial_id", "score"))
+    frame["status"] = ["unfinished" if row.get(sources.UNFINISHED) else "completed" for row in rows]
+    names = dict.fromkeys(name for row in rows for name in row if name not in ("trial_id", "score", sources.UNFINISHED))
     return frame.assign(**{f"params.{name}": _column([row.get(name) for row in rows]) for name in names})
 
 

@@ -42,7 +42,7 @@ class Asha(Pruning):
 
     def should_stop(self, progress: events.Progressed) -> bool:
         climb, is_number = self._climbs[progress.trial], math.isfinite(progress.value)
-        cost = (-progress.value if self.objective.direction == "max" else progress.value) if is_number else math.inf
+        cost = self.objective.cost(progress.value)
         if progress.fit != climb.fit:
             climb.fit, climb.best = progress.fit, math.inf
         if not progress.is_inside_epoch:  # Such a score is of a few rows, and no epoch's.

@@ -11,6 +11,7 @@ from keras_tuner.engine.trial import Trial as KerasTrial
 from tfx_flock import jsonable
 from tfx_flock.schedulers import space
 from tfx_flock.search.events import Finished, Objective, Report, Settled, TrialStatus
+from tfx_flock.search.ledger import Trial
 from tfx_flock.search.space import Values
 
 
@@ -43,6 +44,16 @@ def settle_apart(oracle: keras_tuner.Oracle, objective: Objective, result: Finis
         warnings.simplefilter("ignore", RuntimeWarning)
         oracle.score_trial(trial)
     return _settled(trial, objective, result)
+
+
+def unfinished(oracle: keras_tuner.Oracle, trial: Trial) -> KerasTrial:
+    """A trial that was cut short, as keras-tuner would hold it. It ran with the default of each value not given."""
+    hps = space.container(oracle.trials[trial.id].hyperparameters.space, trial.values)
+    hps.merge(space.from_declarations(trial.declarations), overwrite=False)
+    hps.values = {**trial.values, **space.walk(hps.space, lambda _, hp: trial.values.get(hp.name, hp.default))}
+    described = KerasTrial(hps, trial.id, "STOPPED")
+    described.score = trial.score
+    return described
 
 
 def track(trial: KerasTrial, report: Report, objective: keras_tuner.Objective) -> None:

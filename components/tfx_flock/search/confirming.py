@@ -69,8 +69,7 @@ def account(ledger: Ledger) -> str:
 
 
 def _finalists(ledger: Ledger) -> list[Trial]:
-    best = ledger.best_first(trial for trial in ledger.trials.values() if trial.status is TrialStatus.COMPLETED)
-    return [trial for place, trial in enumerate(best) if place < FINALISTS or trial is ledger.incumbent]
+    return [trial for place, trial in enumerate(ledger.completed) if place < FINALISTS or trial is ledger.incumbent]
 
 
 def _from_scratch(trial: Trial) -> Values:

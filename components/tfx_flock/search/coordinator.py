@@ -26,6 +26,7 @@ HOLD_SECONDS = 1.0
 """For which one word of a wait stops a trial's clock."""
 
 _LIMITS_WITH_PROGRESS = 10
+_ROUNDING = 1e-9
 _ROUNDS_TO_SPARE = 1
 """For the trials in flight, before the finalists run again."""
 _HEARTBEATS_PER_SECOND = 50
@@ -47,6 +48,12 @@ class Rules:
     money_lasts_until: float = math.inf
     has_own_ranking: bool = False
     """Whether the user's oracle scores or ranks trials in a way that cannot be foreseen."""
+    has_closing_work: bool = False
+    """Whether the user's code runs after the last trial, and so may pick or export one of the completed trials."""
+
+    @property
+    def publishes_unfinished(self) -> bool:
+        return self.search.pruner == "auto" and not (self.has_own_ranking or self.has_closing_work)
 
 
 @dataclass(frozen=True)
@@ -95,7 +102,8 @@ class Coordinator:
         self.record(opened)
         for worker in self.ledger.leases:
             self.workers.enrol(worker)
-        self._check_results(may_have_failed=True)
+        self.reached_limit = self._find_reached_limit(None)
+        self._check_results()
 
     @property
     def awaits_space(self) -> bool:
@@ -121,7 +129,12 @@ class Coordinator:
             if self.rules.search.keep_best and not self.rules.has_own_ranking and event.trial in self.ledger.weights:
                 for trial in top_trials.displaced(self.ledger, self.rules.search):
                     self.record(events.Displaced(trial=trial))
-            self._check_results(event.status in (TrialStatus.FAILED, TrialStatus.DIVERGED))
+            has_failed = (
+                event.status in (TrialStatus.FAILED, TrialStatus.DIVERGED) and event.trial in self.ledger.trials
+            )
+            if has_failed:
+                self.reached_limit = self._find_reached_limit(None if self.reached_limit else self.ledger[event.trial])
+            self._check_results()
 
     def enrol(self, worker: str) -> bool:
         """False for a worker that has been replaced, or reported dead."""
@@ -176,6 +189,14 @@ class Coordinator:
         return self.rules.has_own_ranking or top_trials.is_among_best(
             self.ledger, self.rules.search, trial, request.score
         )
+
+    def wants_weights(self, lease: messages.Lease) -> bool:
+        trial = self._held(lease)
+        return trial is not None and top_trials.has_taken_lead(self.ledger, trial)
+
+    def lead(self, request: messages.Lead) -> None:
+        if trial := self._held(request):
+            self.record(events.Led(trial=trial.id, score=request.score, weights=request.weights))
 
     def save(self, request: messages.Save) -> None:
         if trial := self._held(request):
@@ -253,6 +274,13 @@ class Coordinator:
                 "Read the workers' logs, or raise Search(startup_timeout=...).",
             )
 
+    def room_in_budget(self) -> int:
+        """How many more trials may start now. One in flight counts in full, until it is pruned."""
+        if not (budget := self.rules.search.budget):
+            return messages.MAX_STEP
+        ledger = self.ledger
+        return math.ceil(budget - ledger.work() - len(ledger.waiting) - len(ledger.leases) - _ROUNDING)
+
     def reason_to_wind_down(self) -> EndReason | None:
         """Why to try no new point. Trials in flight go on, as those that a pruner has let live are the best hope."""
         ledger, search = self.ledger, self.rules.search
@@ -260,6 +288,8 @@ class Coordinator:
             return EndReason.TARGET_SCORE
         if search.patience and ledger.work_since_gain() >= search.patience:
             return EndReason.PATIENCE
+        if self.room_in_budget() <= 0:
+            return EndReason.BUDGET
         if search.confirm and ledger.leader:
             deadline, reason = self._deadline()
             rounds = _ROUNDS_TO_SPARE + math.ceil(confirming.most_runs(ledger, search.confirm) / ledger.opened.workers)
@@ -329,10 +359,8 @@ class Coordinator:
             )
         )
 
-    def _check_results(self, may_have_failed: bool) -> None:
+    def _check_results(self) -> None:
         ledger, target = self.ledger, self.rules.search.target_score
-        if may_have_failed:
-            self.reached_limit = self._find_reached_limit()
         if self._has_reached_target():
             self.reached_limit = None
             if not self.rules.search.confirm:
@@ -349,12 +377,13 @@ class Coordinator:
             and not self.ledger.objective.is_better(target, leader.score or 0.0)
         )
 
-    def _find_reached_limit(self) -> FailureLimit | None:
+    def _find_reached_limit(self, near: Trial | None) -> FailureLimit | None:
         failures, allowed = self.ledger.run_failures, self.rules.search.max_failed_trials
         if allowed is not None and len(failures) > allowed:
             error = f"{len(failures)} trials failed, and Search allows max_failed_trials={allowed}."
             return FailureLimit(failures[allowed], EndReason.MAX_FAILED_TRIALS, error)
-        if (limit := self.rules.max_consecutive_errors) and (last := self.ledger.last_of_errors_in_a_row(limit)):
+        limit = self.rules.max_consecutive_errors
+        if limit and (last := self.ledger.last_of_errors_in_a_row(limit, near)):
             error = f"{limit} trials in a row raised, which is the tuner's max_consecutive_failed_trials."
             return FailureLimit(last, EndReason.CONSECUTIVE_FAILURES, error)
         return None

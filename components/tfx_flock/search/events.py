@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal, get_args
@@ -24,6 +25,8 @@ class TrialStatus(str, enum.Enum):
     PRUNED = "pruned"
     DIVERGED = "diverged"
     FAILED = "failed"
+    UNFINISHED = "unfinished"
+    """The search has ended while it ran, and it is published, as it was already ahead of all completed trials."""
 
 
 class Outcome(str, enum.Enum):
@@ -65,6 +68,7 @@ class EndReason(str, enum.Enum):
     PATIENCE = "patience"
     MAX_COST = "max_cost"
     STOPPED = "stopped"
+    BUDGET = "budget"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +82,12 @@ class Objective:
 
     def is_better(self, score: float, than: float) -> bool:
         return score > than if self.direction == "max" else score < than
+
+    def cost(self, score: float) -> float:
+        """Lower is better, and a score that is not finite is the worst."""
+        if not math.isfinite(score):
+            return math.inf
+        return -score if self.direction == "max" else score
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,6 +143,9 @@ class Opened(_Event):
     workers: int
     workers_per_trial: int = 1
     timeout: float | None = None
+    budget: float | None = None
+    publishes_unfinished: bool = False
+    keeps_weights: bool = False
     config: str | None = None
     """A hash of `custom_config`."""
     code: str | None = None
@@ -223,6 +236,16 @@ class Saved(_Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class Led(_Event):
+    """A running trial is ahead of all others, and has stored the weights that have this score."""
+
+    KIND = "led"
+    trial: str
+    score: float
+    weights: str
+
+
+@dataclass(slots=True, kw_only=True)
 class Finished(_Event):
     """An attempt has ended."""
 
@@ -275,7 +298,20 @@ class Ended(_Event):
     """The winner's first."""
 
 
-Event = Opened | Proposed | Started | Declared | Progressed | Measured | Saved | Finished | Settled | Displaced | Ended
+Event = (
+    Opened
+    | Proposed
+    | Started
+    | Declared
+    | Progressed
+    | Measured
+    | Saved
+    | Led
+    | Finished
+    | Settled
+    | Displaced
+    | Ended
+)
 _KINDS: dict[object, type[Event]] = {kind.KIND: kind for kind in get_args(Event)}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -10,8 +11,12 @@ from dataclasses import dataclass, field
 from typing_extensions import assert_never
 
 from tfx_flock.search import events
-from tfx_flock.search.events import Event, Objective, Outcome, TrialStatus
+from tfx_flock.search.events import EndReason, Event, Objective, Outcome, TrialStatus
 from tfx_flock.search.space import Space, Values
+
+_SHORTEST_SECONDS = 1e-9
+_CUT_SHORT = (EndReason.TIMEOUT, EndReason.MAX_COST, EndReason.STOPPED)
+_NOT_ITS_FAULT = (None, Outcome.LOST, Outcome.INTERRUPTED)
 
 
 @dataclass(slots=True)
@@ -50,6 +55,13 @@ class Trial:
     is_given: bool = False
     """Whether its point came from the user or an earlier search."""
     repeats: str | None = None
+    peak: float | None = None
+    """The best finite value of `curve`, as far as the latest attempt has got."""
+    peak_attempt: int = 0
+    lead: events.Led | None = None
+    """The weights that it has stored while it runs."""
+    declarations: Space = field(default_factory=list)
+    """Of an attempt that was cut short."""
 
     @property
     def seconds(self) -> float:
@@ -61,7 +73,7 @@ class Trial:
 
     @property
     def is_settled(self) -> bool:
-        return self.status not in (TrialStatus.WAITING, TrialStatus.RUNNING)
+        return self.status not in (TrialStatus.WAITING, TrialStatus.RUNNING, TrialStatus.UNFINISHED)
 
     def count(self, outcome: Outcome) -> int:
         return sum(attempt.outcome == outcome for attempt in self.attempts)
@@ -69,6 +81,24 @@ class Trial:
     def count_since_save(self, outcome: Outcome) -> int:
         saved = max((number for number, attempt in enumerate(self.attempts) if attempt.has_saved), default=0)
         return sum(attempt.outcome == outcome for attempt in self.attempts[saved:])
+
+
+@dataclass
+class Work:
+    """What some trials have cost."""
+
+    completed: int = 0
+    other_seconds: float = 0.0
+
+    def add(self, trial: Trial, full_seconds: float) -> None:
+        """No trial counts for more than a full one."""
+        if trial.status is TrialStatus.COMPLETED:
+            self.completed += 1
+        else:
+            self.other_seconds += min(trial.seconds, full_seconds or math.inf)
+
+    def in_full_trials(self, full_seconds: float) -> float:
+        return self.completed + self.other_seconds / max(full_seconds, _SHORTEST_SECONDS)
 
 
 class Ledger:
@@ -88,13 +118,18 @@ class Ledger:
         self.counts: Counter[TrialStatus] = Counter()
         self.leader: Trial | None = None
         """The completed trial with the best score."""
+        self.completed: list[Trial] = []
+        """Best first, and of equal scores the one that was proposed first."""
+        self.unfinished: Trial | None = None
+        """The trial that has that status. A later run takes it up again."""
         self.incumbent: Trial | None = None
         self.repeats: dict[str, Trial] = {}
         """The further runs of finalists, which are not among `trials` or `counts`."""
         self.weights: dict[str, str] = {}
         """The file of each trial that has one."""
         self.completed_seconds = 0.0
-        self._since_gain: list[Trial] = []
+        self._work, self._since_gain = Work(), Work()
+        self._are_scores_peaks = True
         # Dicts serve as ordered sets.
         self.waiting: dict[str, Trial] = {}
         self.unsettled: dict[str, Trial] = {}
@@ -104,6 +139,7 @@ class Ledger:
         """The workers whose last attempt was ended for them, and which may be running it still."""
         self.run_failures: list[Trial] = []
         """The trials that have failed in this run, in the order of proposal."""
+        self._failed_in_run: set[str] = set()
         self.last_failure: Trial | None = None
         self._proposed: list[Trial] = []
         for event in history:
@@ -120,19 +156,39 @@ class Ledger:
     @property
     def best(self) -> Trial | None:
         """The trial to publish."""
-        return self.trials[self.standings[0].trial] if self.standings else self.leader
+        return self.trials[self.standings[0].trial] if self.standings else self.unfinished or self.leader
 
     @property
     def full_trial_seconds(self) -> float:
         return self.completed_seconds / max(1, self.counts[TrialStatus.COMPLETED])
 
+    @property
+    def may_publish_unfinished(self) -> bool:
+        """A trial's best epoch stands for its score only if that held for all completed ones, unlike with folds."""
+        return self.opened.publishes_unfinished and self._are_scores_peaks
+
     def work_since_gain(self) -> float:
         """In full trials. Points that were given count for nothing, as they look nowhere new."""
-        full = self.full_trial_seconds
-        return sum(
-            1 if trial.status is TrialStatus.COMPLETED or trial.seconds >= full else trial.seconds / full
-            for trial in self._since_gain
-        )
+        return self._since_gain.in_full_trials(self.full_trial_seconds)
+
+    def work(self) -> float:
+        """Of the trials that have ended, in full trials. Until one has completed, each failure counts as one."""
+        if self.leader is None:
+            return self.counts[TrialStatus.FAILED] + self.counts[TrialStatus.DIVERGED]
+        return self._work.in_full_trials(self.full_trial_seconds)
+
+    def front_runner(self) -> tuple[Trial, float] | None:
+        """The trial in flight that would be published if the search were cut short now, with its score so far."""
+        if not self.may_publish_unfinished:
+            return None
+        found = []
+        for trial in (*self.leases.values(), *self.waiting.values()):
+            score = (trial.lead.score if trial.lead else None) if self.opened.keeps_weights else trial.peak
+            if score is not None and not trial.repeats and trial.attempts[-1].outcome in _NOT_ITS_FAULT:
+                found.append((trial, score))
+        best = min(found, key=lambda pair: (self.objective.cost(pair[1]), pair[0].number), default=None)
+        is_ahead = best and (self.leader is None or self.objective.is_better(best[1], self.leader.score or 0.0))
+        return best if is_ahead else None
 
     def find(self, trial_id: str) -> Trial | None:
         return self.trials.get(trial_id) or self.repeats.get(trial_id)
@@ -144,8 +200,8 @@ class Ledger:
         return sorted(trials, key=lambda trial: trial.score or 0.0, reverse=self.objective.direction == "max")
 
     def ranked(self) -> list[Trial]:
-        """Completed trials, best first. Finalists that were run again lead, in the order of their standings."""
-        by_score = self.best_first(trial for trial in self.trials.values() if trial.status is TrialStatus.COMPLETED)
+        """The trials to publish, best first. Finalists that were run again lead, in the order of their standings."""
+        by_score = [self.unfinished, *self.completed] if self.unfinished else list(self.completed)
         places = {standing.trial: place for place, standing in enumerate(self.standings)}
         return sorted(by_score, key=lambda trial: places.get(trial.id, len(places))) if places else by_score
 
@@ -159,17 +215,25 @@ class Ledger:
                 front.append((cost, trial))
         return [trial for _, trial in front]
 
-    def last_of_errors_in_a_row(self, count: int) -> Trial | None:
+    def last_of_errors_in_a_row(self, count: int, near: Trial | None = None) -> Trial | None:
         """The trial at which a serial search would have seen `count` raise in a row, whatever order they ended in.
 
-        A trial that diverged, or whose worker died, neither counts nor breaks the row.
+        A trial that diverged, or whose worker died, neither counts nor breaks the row. With `near`, only the row
+        that has that trial is looked at.
         """
-        length, previous = 0, -1
-        for trial in self.run_failures:
-            if trial.result and trial.result.outcome.has_raised:
-                between = (self._proposed[number].status for number in range(previous + 1, trial.number))
-                is_adjacent = all(status in (TrialStatus.FAILED, TrialStatus.DIVERGED) for status in between)
-                length, previous = (length + 1 if is_adjacent else 1), trial.number
+        failed = (TrialStatus.FAILED, TrialStatus.DIVERGED)
+        first = near.number if near else 0
+        while first and self._proposed[first - 1].status in failed:
+            first -= 1
+        length = 0
+        for number in range(first, len(self._proposed)):
+            trial = self._proposed[number]
+            if trial.status not in failed:
+                if near:
+                    break
+                length = 0
+            elif trial.id in self._failed_in_run and trial.result and trial.result.outcome.has_raised:
+                length += 1
                 if length >= count:
                     return trial
         return None
@@ -206,14 +270,15 @@ class Ledger:
             case events.Declared():
                 self.space += event.space
             case events.Progressed():
-                if not event.is_inside_epoch:
-                    self[event.trial].curve[event.step] = event.value
+                self._progress(self[event.trial], event)
             case events.Measured():
                 logs = self[event.trial].logs
                 logs[event.step] = {**logs[event.step], **event.metrics} if event.step in logs else event.metrics
             case events.Saved():
                 self[event.trial].checkpoint = event.checkpoint
                 self[event.trial].attempts[-1].has_saved = True
+            case events.Led():
+                self[event.trial].lead = event
             case events.Finished():
                 self._finish(self[event.trial], event)
             case events.Settled():
@@ -224,6 +289,29 @@ class Ledger:
                 self.ended = event
             case _:
                 assert_never(event)
+        if self.ended or self.unfinished:
+            self._choose_unfinished()
+
+    def _choose_unfinished(self) -> None:
+        """Results that were on their way at the end still count, so this is done again after each."""
+        if trial := self.unfinished:
+            self.unfinished, trial.score, trial.objectives = None, None, {}
+            self._move(trial, TrialStatus.WAITING)
+        if self.ended and self.ended.reason in _CUT_SHORT and not self.standings and (found := self.front_runner()):
+            self.unfinished, score = found
+            self.unfinished.score, self.unfinished.objectives = score, dict.fromkeys(self.objective.parts, score)
+            self._move(self.unfinished, TrialStatus.UNFINISHED)
+
+    def _progress(self, trial: Trial, event: events.Progressed) -> None:
+        if event.is_inside_epoch:
+            return
+        has_gone_back, trial.curve[event.step] = event.step in trial.curve, event.value
+        if has_gone_back and len(trial.attempts) > trial.peak_attempt:  # A new attempt may not train alike.
+            values = [value for step, value in trial.curve.items() if step <= event.step]
+        else:
+            values = [event.value, math.nan if trial.peak is None else trial.peak]
+        trial.peak = min(filter(math.isfinite, values), key=self.objective.cost, default=None)
+        trial.peak_attempt = len(trial.attempts)
 
     def _open(self, event: events.Opened, previous_time: float) -> None:
         if self.is_empty:
@@ -232,6 +320,7 @@ class Ledger:
         elif event.run != self.opened.run:
             self.pauses.append((event.time, event.time - previous_time))
             self.ended, self.run_started, self.run_failures = None, event.time, []
+            self._failed_in_run.clear()
             # The workers of an earlier run are gone, and were last known to work back then.
             for trial in list(self.leases.values()):
                 self._finish(
@@ -265,11 +354,14 @@ class Ledger:
         del self.leases[attempt.worker]
         if event.outcome.is_imposed:
             self.revoked.add(attempt.worker)
+        trial.declarations = (event.declarations or trial.declarations) if event.retry else []
+        if not event.retry or event.outcome is Outcome.ERROR:
+            trial.lead = None
         if event.retry:
             self.waiting[trial.id] = trial
             self._move(trial, TrialStatus.WAITING)
             if event.outcome is Outcome.ERROR:
-                trial.checkpoint = None  # The saved state may be what raised.
+                trial.checkpoint = trial.peak = None  # The saved state may be what raised.
         else:
             trial.result, trial.checkpoint = event, event.checkpoint
             trial.values = trial.values if event.values is None else event.values
@@ -290,13 +382,18 @@ class Ledger:
             return
         if trial.status is TrialStatus.FAILED:
             bisect.insort(self.run_failures, trial, key=lambda failed: failed.number)
+            self._failed_in_run.add(trial.id)
             self.last_failure = trial
+        self._work.add(trial, self.full_trial_seconds)
         if self.leader and not trial.is_given:
-            self._since_gain.append(trial)
+            self._since_gain.add(trial, self.full_trial_seconds)
         if trial.status is TrialStatus.COMPLETED:
             self.completed_seconds += trial.seconds
+            bisect.insort(self.completed, trial, key=lambda each: (self.objective.cost(each.score or 0.0), each.number))
+            is_peak = trial.peak is not None and math.isclose(trial.peak, trial.score or 0.0, rel_tol=1e-6)
+            self._are_scores_peaks &= is_peak
             if self.leader is None or self.objective.is_better(trial.score or 0.0, self.leader.score or 0.0):
-                self.leader, self._since_gain = trial, []
+                self.leader, self._since_gain = trial, Work()
 
     def _move(self, trial: Trial, status: TrialStatus) -> None:
         if not trial.repeats:

@@ -65,6 +65,8 @@ class Verdict:
     """The reply to `Progress`."""
 
     decision: Decision
+    wants_weights: bool = False
+    """Whether the trial leads the search, and should store its weights in case that ends before it does."""
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,15 @@ class Save(Lease, Request[Nothing]):
     checkpoint: CheckpointName
 
 
+@dataclass(frozen=True)
+class Lead(Lease, Request[Nothing]):
+    """The news that a trial has stored the weights that a `Verdict` has asked for."""
+
+    METHOD = "lead"
+    score: Annotated[float, Field(allow_inf_nan=False)]
+    weights: CheckpointName
+
+
 def _from_a_worker(outcome: Outcome) -> Outcome:
     if outcome.is_imposed:
         raise ValueError("only the coordinator ends an attempt in this way")
@@ -275,5 +286,19 @@ class Conclude(Request[Nothing]):
     """The config of the best hyperparameters, if the user's tuner chooses them itself."""
 
 
-Call = Ask | LowerLimit | Declare | Progress | Rank | Save | Finish | Heartbeat | GetTrials | GetData | Leave | Conclude
+Call = (
+    Ask
+    | LowerLimit
+    | Declare
+    | Progress
+    | Rank
+    | Save
+    | Lead
+    | Finish
+    | Heartbeat
+    | GetTrials
+    | GetData
+    | Leave
+    | Conclude
+)
 REQUESTS: tuple[type[Call], ...] = get_args(Call)

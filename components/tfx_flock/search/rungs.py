@@ -17,10 +17,12 @@ class Rungs:
 
     first: float | None
     factor: int
+    is_race: bool = False
+    """Whether every report is a rung. That pays only with a sampler that learns from short trials."""
 
     @classmethod
     def of(cls, search: Search) -> Rungs:
-        return cls(search.first_rung, search.reduction_factor)
+        return cls(search.first_rung, search.reduction_factor, search.pruner == search.sampler == "auto")
 
     def reached_by(self, position: float) -> int | None:
         """The number of the highest rung, which by default is 0 at one epoch and less inside it."""
@@ -35,7 +37,9 @@ class Rungs:
             return []
         lowest = self.first or epochs / self.factor**_RUNGS_IN_A_SHORT_FIT
         positions = ((self.first or 1.0) * float(self.factor) ** n for n in range(-_RUNGS_IN_A_SHORT_FIT, 10))
-        return [position for position in positions if lowest - _ROUNDING <= position < 1 - _ROUNDING]
+        found = [position for position in positions if lowest - _ROUNDING <= position < 1 - _ROUNDING]
+        between = [each for position in found if self.is_race and (each := 2 * position) < 1 - _ROUNDING]
+        return sorted(found + between)
 
     def is_early(self, position: float, epochs: float, start_seconds: float, training_seconds: float) -> bool:
         """A stop saves the rest of a trial but not its start, so a dear start is given more time to prove itself.

@@ -55,7 +55,8 @@ class SchedulerQueue:
         if ledger.ended or coordinator.awaits_space or coordinator.reached_limit:
             return []
         is_quiet = not ledger.leases and not ledger.waiting
-        room, reason = coordinator.max_trials - len(ledger.trials), coordinator.reason_to_wind_down()
+        room = min(coordinator.max_trials - len(ledger.trials), coordinator.room_in_budget())
+        reason = coordinator.reason_to_wind_down()
         if reason or self._declined or room <= 0 or self._reason:
             if is_quiet:
                 self._reason = self._reason or reason or EndReason.COMPLETED

@@ -93,7 +93,7 @@ class Service:
                     await self._durable()
                 return reply
             case messages.Progress():
-                return messages.Verdict(coordinator.progress(request))
+                return messages.Verdict(coordinator.progress(request), coordinator.wants_weights(request))
             case messages.Rank():
                 return messages.Ranking(coordinator.is_among_best(request))
             case messages.Finish():
@@ -119,6 +119,8 @@ class Service:
             case messages.Save():
                 coordinator.save(request)
                 await self._durable()
+            case messages.Lead():
+                coordinator.lead(request)
             case messages.Leave():
                 coordinator.leave(request.worker)
                 self._someone_left.set()

@@ -19,7 +19,9 @@ from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import State
 from tfx_flock.storage.stores.base import CONNECTIONS
 
-_TRIAL_FILE = re.compile(r"(?P<trial>.+)-(?P<attempt>[1-9][0-9]*)-((final|step[0-9]+)\.zip|best\.weights\.h5)")
+_TRIAL_FILE = re.compile(
+    r"(?P<trial>.+)-(?P<attempt>[1-9][0-9]*)-((final|step[0-9]+)\.zip|(best|lead[0-9]+)\.weights\.h5)"
+)
 
 
 def trial_file_name(lease: Lease, step: int | None) -> str:
@@ -27,8 +29,9 @@ def trial_file_name(lease: Lease, step: int | None) -> str:
     return f"{lease.trial}-{lease.attempt}-{'final' if step is None else f'step{step}'}.zip"
 
 
-def weights_file_name(lease: Lease) -> str:
-    return f"{lease.trial}-{lease.attempt}-best.weights.h5"
+def weights_file_name(lease: Lease, lead: int | None = None) -> str:
+    """`lead` numbers those that a trial stores while it still runs."""
+    return f"{lease.trial}-{lease.attempt}-{'best' if lead is None else f'lead{lead}'}.weights.h5"
 
 
 def steady_clock() -> Callable[[], float]:
@@ -83,6 +86,9 @@ class Session:
             workers=run_info.workers,
             workers_per_trial=rules.search.workers_per_trial,
             timeout=rules.search.timeout,
+            budget=rules.search.budget,
+            publishes_unfinished=rules.publishes_unfinished,
+            keeps_weights=bool(rules.search.keep_best),
             config=run_info.config,
             code=run_info.code,
             warnings=history.warnings,
@@ -91,6 +97,7 @@ class Session:
         self.queue = SchedulerQueue(self.coordinator, scheduler)
         ledger = self.coordinator.ledger
         self._kept = {t.id: t.checkpoint for t in ledger.trials_and_repeats() if t.checkpoint}
+        self._leads = {t.id: t.lead.weights for t in ledger.trials.values() if t.lead}
         self._weights, self._journal, self._length = dict(ledger.weights), state.journal, len(history.events)
 
     def history(self) -> list[Event]:
@@ -114,24 +121,30 @@ class Session:
             elif isinstance(event, events.Displaced):
                 self._discard(self._files / self._weights.pop(event.trial))
             if isinstance(event, events.Saved) or (isinstance(event, events.Finished) and not event.retry):
-                self._keep(event.trial, event.checkpoint)
+                self._keep(self._kept, event.trial, event.checkpoint)
+            if isinstance(event, events.Led | events.Settled):
+                self._keep(self._leads, event.trial, event.weights if isinstance(event, events.Led) else None)
             for trial_id in event.spent if isinstance(event, events.Settled) else ():
-                self._keep(trial_id, None)
+                self._keep(self._kept, trial_id, None)
 
     def close(self) -> None:
         """Deletes what no later run could use, including whatever void attempts have saved."""
         for match in filter(None, map(_TRIAL_FILE.fullmatch, self._files.names())):
             trial = self.coordinator.ledger.find(match["trial"])  # The folder may hold the user's own files too.
             is_ours = trial is not None and int(match["attempt"]) <= len(trial.attempts)
-            if trial and is_ours and match[0] not in (trial.checkpoint, self._weights.get(trial.id)):
+            if (
+                trial
+                and is_ours
+                and match[0] not in (trial.checkpoint, self._weights.get(trial.id), self._leads.get(trial.id))
+            ):
                 self._discard(self._files / match[0])
         self._deleter.shutdown()
 
-    def _keep(self, trial_id: str, checkpoint: str | None) -> None:
-        previous = self._kept.pop(trial_id, None)
-        if checkpoint:
-            self._kept[trial_id] = checkpoint
-        if previous and previous != checkpoint:
+    def _keep(self, files: dict[str, str], trial_id: str, name: str | None) -> None:
+        previous = files.pop(trial_id, None)
+        if name:
+            files[trial_id] = name
+        if previous and previous != name:
             self._discard(self._files / previous)
 
     def _discard(self, place: Location) -> None:

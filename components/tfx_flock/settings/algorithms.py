@@ -8,6 +8,7 @@ SAMPLERS = {
     "nsga2": "tfx_flock.schedulers.optuna_samplers:nsga2",
 }
 PRUNERS = {
+    "auto": "tfx_flock.schedulers.race:auto",
     "asha": "tfx_flock.schedulers.asha:Asha",
     "median": "tfx_flock.schedulers.optuna_pruners:median",
 }

@@ -53,10 +53,11 @@ class Search(Settings):
         Annotated[list[dict[str, object]], rule(_are_points, "It must be 1 to 1,000 non-empty dicts")] | None
     ) = None
     max_cost: Annotated[float, between(1e-6, 1e12)] | None = None
+    budget: Annotated[float, between(1, 1e6)] | None = None
 
     def _check(self) -> None:
         if self.first_rung and not self.pruner:
-            self._refuse("first_rung", "It has no effect without a pruner. Give pruner='asha'")
+            self._refuse("first_rung", "It has no effect without a pruner. Give pruner='auto'")
         if self.reduction_factor != Search.reduction_factor and self.pruner != "asha":
             self._refuse("reduction_factor", "It has an effect only with pruner='asha'")
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import os
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +18,9 @@ from tfx_flock.frameworks.keras import fits, weights_file
 from tfx_flock.search import confirming, messages
 from tfx_flock.search.session import weights_file_name
 from tfx_flock.tuner.worker_state import WorkerState
+
+_SHARE_FOR_LEADS = 0.1
+"""Of a trial's time, at most."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,7 @@ class BestWeights:
         self._folder, self._lease, self._worker, self._objective = folder, lease, worker, worker.objective
         self.is_wanted = bool(worker.search.keep_best) and not confirming.round_of(lease.trial)
         self._has_concurrent_fits, self._lock = False, threading.Lock()
+        self._leads, self._next_lead = itertools.count(1), 0.0
 
     def offer(self, model: fits.Model, stage: int, model_number: int, value: float | None, is_ending: bool) -> None:
         """Stages, which are fits or the user's own loops, and models are numbered in the order of the trial."""
@@ -78,6 +85,19 @@ class BestWeights:
             return None
         (run.state.trial_files / weights_file_name(self._lease)).take(file, durable=True)
         return weights_file_name(self._lease)
+
+    def upload_lead(self) -> None:
+        """Stores the best weights so far, in case the search ends first. It does so only now and then."""
+        run, client, began = self._worker.context.run, self._worker.client, time.monotonic()
+        if not (self.is_wanted and client.is_leader) or began < self._next_lead:
+            return
+        with self._lock, contextlib.suppress(OSError):  # The trial needs none of this.
+            if (kept := self._read().of_kind) is None or kept.value is None or not math.isfinite(kept.value):
+                return
+            name = weights_file_name(self._lease, next(self._leads))
+            (run.state.trial_files / name).within(0).upload(self._folder() / kept.file)
+            client.tell(messages.Lead(*self._lease.fields, kept.value, name))
+        self._next_lead = began + (time.monotonic() - began) / _SHARE_FOR_LEADS
 
     def _keep(self, model: fits.Model, stage: int, model_number: int, value: float | None, is_ending: bool) -> None:
         index = self._read()

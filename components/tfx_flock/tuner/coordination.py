@@ -15,7 +15,7 @@ from tfx_flock.jsonable import JsonObject
 from tfx_flock.processes import activity
 from tfx_flock.report import cost
 from tfx_flock.runtime.program import Blamed, Context, Ending, Milestone
-from tfx_flock.schedulers import first_points
+from tfx_flock.schedulers import first_points, scoring
 from tfx_flock.schedulers.warm_start import WarmStart
 from tfx_flock.search import confirming, server
 from tfx_flock.search.coordinator import Rules
@@ -79,6 +79,7 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
         user.space_may_grow,
         cost.end_of_money(context.run, search.max_cost),
         user.has_own_ranking,
+        user.has_closing_work,
     )
     warm_start = WarmStart(plan.warm_points, search.warm_start_trials, rules.space_may_grow, plan.pruned_points)
     scheduler = schedulers.build(oracle, search, warm_start, keeps_files=not user.is_built_in)
@@ -100,6 +101,8 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
         if ledger.standings and not chosen:
             chosen = jsonable.plain(completed[0].hyperparameters.get_config())
             chosen["values"] = {**ledger[completed[0].trial_id].values, **confirming.full_budget(ledger)}
+        if ledger.unfinished:
+            completed.insert(0, scoring.unfinished(oracle, ledger.unfinished))
         if point := first_points.untried(oracle, search, ledger):
             context.run.say(f"WARNING: the search ended before it had tried {json.dumps(point)} of first_points.")
         outputs.publish_extras(context, completed, ledger, session.history())

@@ -40,8 +40,13 @@ def publish_extras(context: Context[SearchPlan], ranked: list[Trial], ledger: Le
         (results / CONFIRMATION).write_json({"version": 1, "finalists": list(map(jsonable.dump, ledger.standings))})
     if context.plan.settings.confirm:
         run.say(confirming.account(ledger))
+    if trial := ledger.unfinished:
+        run.say(
+            f"trial {trial.id} is published UNFINISHED: after {max(trial.curve)} epochs it was ahead of all others."
+        )
     if count := context.plan.settings.keep_best:
-        files = {trial: run.state.trial_files / name for trial, name in ledger.weights.items()}
+        leads = {trial.id: trial.lead.weights for trial in ledger.waiting.values() if trial.lead}
+        files = {trial: run.state.trial_files / name for trial, name in (ledger.weights | leads).items()}
         if missing := best_models.publish(results, ranked[:count], files):
             hint = " They may be from a run with a smaller keep_best." if ledger.pauses else ""
             run.say(f"WARNING: these trials are among the best, but have no weights: {', '.join(missing)}.{hint}")
@@ -51,13 +56,15 @@ def publish(context: Context[SearchPlan], ranked: list[Trial], chosen: JsonObjec
     """Writes the outputs, and finishes the job.
 
     Args:
-        ranked: keras-tuner's completed trials, best first.
+        ranked: keras-tuner's completed trials, best first. One that was stopped may come before them.
         chosen: the config of the best hyperparameters, if not the first trial's.
     """
     artifacts = context.outputs()
     best, results = (Location.of(artifacts[key][0].uri) for key in ("best_hyperparameters", "tuner_results"))
     # As in stock TFX, a hyperparameter called `score` takes that column.
     rows = [{"trial_id": trial.trial_id, "score": trial.score, **trial.hyperparameters.values} for trial in ranked]
+    if ranked[0].status == "STOPPED":
+        rows[0][sources.UNFINISHED] = True
     (results / RESULTS).write_json(jsonable.plain(rows))
     (best / BEST).delete_partials()  # A killed coordinator may have left one, and the Trainer refuses a second file.
     (best / BEST).write_json(chosen or jsonable.plain(ranked[0].hyperparameters.get_config()))

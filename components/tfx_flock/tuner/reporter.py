@@ -18,9 +18,15 @@ _OWN_LOOP = "report_progress"
 
 
 class Reporter:
-    """The progress of one attempt at a trial, over all its stages. `prepare` is called before each message."""
+    """The progress of one attempt at a trial, over all its stages.
 
-    def __init__(self, lease: messages.Lease, worker: WorkerState, prepare: Callable[[], None]) -> None:
+    `prepare` is called before each message, and `on_lead` when the trial is ahead of all others.
+    """
+
+    def __init__(
+        self, lease: messages.Lease, worker: WorkerState, prepare: Callable[[], None], on_lead: Callable[[], None]
+    ) -> None:
+        self._on_lead = on_lead
         self._lease, self._worker, self._objective, self._prepare = lease, worker, worker.objective, prepare
         can_be_pruned = worker.search.pruner and not confirming.round_of(lease.trial)
         self.rungs = Rungs.of(worker.search) if can_be_pruned else None
@@ -115,4 +121,7 @@ class Reporter:
             self._has_met_rung |= self.rungs.reached_by(position) is not None
         at = None if position == step else position
         progress = messages.Progress(*self._lease.fields, step, value, stage.name, at, is_early, kept)
-        return self._worker.client.ask(progress).decision is Decision.STOP
+        verdict = self._worker.client.ask(progress)
+        if verdict.wants_weights:
+            self._on_lead()
+        return verdict.decision is Decision.STOP

@@ -47,9 +47,9 @@ class RunningTrial:
         self.trial = KerasTrial(hps, self.id)
         self._reports: list[Report] = []
         self.declarer = Declarer(self.trial.hyperparameters, worker.space, worker.client, lease, assignment.declare)
-        self.reporter = Reporter(lease, worker, self.declarer.release_other_workers)
         self._store = TrialCheckpoints(self.directory, lease, worker)
         self._weights = BestWeights(lambda: self._store.folder / "best", lease, worker)
+        self.reporter = Reporter(lease, worker, self.declarer.release_other_workers, self._weights.upload_lead)
         if self._checkpoint:
             self._store.rewind_generators()
 

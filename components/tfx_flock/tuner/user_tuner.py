@@ -152,7 +152,10 @@ def _build(context: Context[SearchPlan], may_search: bool) -> UserTuner:
         wrapping(BaseTuner, "search", search),
     ):
         result = tuner_fn.call(fn_args)
-    return checked(result, bool(searches), tuner_fn.code)
+    user = checked(result, bool(searches), tuner_fn.code)
+    if context.plan.settings.budget and not user.is_serial:
+        user.tuner.oracle.max_trials = None
+    return user
 
 
 def checked(result: object, is_serial: bool = False, code: Code = _NO_CODE) -> UserTuner:
