@@ -64,7 +64,8 @@ def test_a_request_that_is_wrong_is_not_blamed_on_rights(root, emulator):
     assert list(failures(doctor(VERTEX, root))) == ["start"]
 
 
-def test_a_worker_whose_image_is_older_than_the_chiefs(root, tmp_path):
+def test_a_worker_whose_image_is_older_than_the_chiefs(root, tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", warm_start.COLD_POPEN)  # A forked one would not read PYTHONPATH.
     (tmp_path / "tfx_flock-0.0.1.dist-info").mkdir()
     (tmp_path / "tfx_flock-0.0.1.dist-info/METADATA").write_text("Name: tfx-flock\nVersion: 0.0.1\n")
     pool = {"machine_spec": {"machine_type": "n1-standard-4"}, "replica_count": 1}
