@@ -92,9 +92,7 @@ def test_a_retried_step_resumes_after_its_outputs_were_deleted(step):
     search = step.in_background(step.tune, faults={"2": "wait once", "3": "wait once"})
     until(lambda: (step.notes / "fault-2").exists() and (step.notes / "fault-3").exists())
     ancestor(coordinators(step)[0], 2).kill()
-    with pytest.raises(JobError, match="SIGKILL"):
-        search.result()
-    assert len(step.tune()) == 6
+    assert len(search.result()) == 6
     shutil.rmtree(step.output("best_hyperparameters"))
     assert len(step.tune()) == 6
     assert (starts(step).total(), step.best()) == (8, {"x": 0})

@@ -209,6 +209,7 @@ def test_a_decisive_choice_outranks_numbers_that_change_nothing(choices, seed):
     for trial in ledger.trials.values():
         trial.values = {"choice": chance.choice(choices), "x": chance.random(), "y": chance.random()}
         trial.score = choices.index(trial.values["choice"]) + chance.random() / 10
+    ledger.completed = ledger.best_first(ledger.completed)
     assert next(iter(axes.importances(ledger))) == "choice"
 
 
