@@ -1,7 +1,6 @@
 """Measures tfx-flock beside its peers, and rewrites the rows of those measures in docs/performance.md."""
 
 import argparse
-import math
 import os
 import re
 import statistics
@@ -15,18 +14,10 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, lost_jobs, measures, preemption, real_search, resuming, scaling, step_time
+from benchmarks import buckets, lost_jobs, measures, preemption, resuming, scaling, step_time
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
-
-
-def share(medians, name):
-    return (
-        "not reached"
-        if math.isinf(medians[name])
-        else f"{medians[name]:.0f} s ({medians[name] / medians['random']:.2f}x)"
-    )
 
 
 def further(medians, kind):
@@ -93,14 +84,6 @@ ROWS = {
         for title, key, unit, digits in (
             ("Launch to a first trial on each worker", "seconds", "s", 1),
             ("Memory (PSS) by then", "memory", "MB", 0),
-        )
-    ],
-    "real_search": lambda m: [
-        (
-            "Worker-seconds to random search's median result, on a real Keras task",
-            share(m, "ours"),
-            f"RandomSearch {m['random']:.0f} s; Hyperband {share(m, 'hyperband')}; "
-            f"Optuna's TPE with ASHA {share(m, 'optuna')}",
         )
     ],
     "scoring": lambda m: [
@@ -229,10 +212,10 @@ def main():
     for name in arguments.names or ROWS:
         measure = next(
             getattr(module, name)
-            for module in (measures, preemption, lost_jobs, buckets, real_search, resuming, scaling, step_time)
+            for module in (measures, preemption, lost_jobs, buckets, resuming, scaling, step_time)
             if hasattr(module, name)
         )
-        samples = measure() if name == "real_search" else [measure() for _ in range(arguments.repeats)]
+        samples = [measure() for _ in range(arguments.repeats)]
         print(name, samples, flush=True)
         for cells in ROWS[name]({key: statistics.median(s[key] for s in samples) for key in samples[0]}):
             write_row(*cells, str(len(samples)))

@@ -5,6 +5,7 @@ import pytest
 from tfx_flock import Local, Search
 
 RATES = [0.02, 1e-5, 0.021]
+RACE = Search(sampler="auto", pruner="auto", first_points=[{"rate": rate} for rate in RATES[:2]])
 
 
 @pytest.fixture
@@ -17,11 +18,11 @@ def statuses(step):
     return [trial.status.value for trial in step.ledger().trials.values()]
 
 
-@pytest.mark.parametrize("keras", ["keras", "tf_keras"])
-def test_one_long_epoch_is_pruned_inside_and_its_survivor_is_untouched(step, keras):
-    step.tune("long_epoch", 1, Search(pruner="asha"), keras=keras, rates=RATES[:2])
+@pytest.mark.parametrize(("keras", "search"), [("keras", RACE), ("tf_keras", Search(pruner="asha"))])
+def test_one_long_epoch_is_pruned_inside_and_its_survivor_is_untouched(step, keras, search):
+    step.tune("long_epoch", 1, search, keras=keras, rates=RATES[:2], is_sampled=bool(search.sampler))
     assert statuses(step) == ["completed", "pruned"]
-    assert step.noted("fit")[1]["steps"] in (9, 27, 81)
+    assert step.noted("fit")[1]["steps"] in (9, 18, 27, 54, 81)
     step.execution = 2
     step.tune("long_epoch", 1, keras=keras, rates=RATES[:1])
     scored, left_alone = ({**noted, "pid": 0, "time": 0} for noted in step.noted("survivor"))

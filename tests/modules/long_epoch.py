@@ -44,5 +44,6 @@ def tuner_fn(fn_args):
             note(config, "survivor", rate=hp["rate"], history=history.history, weights=weights)
             return history
 
-    tuner = keras_tuner.GridSearch(Regressor(), "val_loss", directory=fn_args.working_dir)
+    kind = keras_tuner.RandomSearch if config.get("is_sampled") else keras_tuner.GridSearch
+    tuner = kind(Regressor(), "val_loss", directory=fn_args.working_dir)
     return tfx.components.TunerFnResult(tuner, {})

@@ -108,7 +108,9 @@ def meets_its_peer_after_a_wait(config):
 def chief_saves_alone(config):
     with training.strategy().scope():
         model = linear(tf_keras)
-    model.fit(X, Y, verbose=0)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Its thread may take longer to end than the test's stall_timeout.
+    model.fit(tf.data.Dataset.from_tensor_slices((X, Y)).batch(32).with_options(options), verbose=0)
     if cluster.current().is_chief:
         model.save(config["notes"] + "/saved")
 
