@@ -46,7 +46,7 @@ class Replay:
         signature = events.Signature(about.oracle, about.objective, about.space, {})
         rules = Rules(search, max_consecutive_errors=None)
         opened = events.Opened(run="", signature=signature, seed=about.seed, max_trials=None, workers=workers)
-        opened.publishes_unfinished = rules.publishes_unfinished
+        opened.publishes_unfinished, opened.scores_best_epoch = rules.publishes_unfinished, True
         self.coordinator = Coordinator([], opened, rules, scheduler, lambda: simulation.now)
         self.ledger, self._queue = self.coordinator.ledger, SchedulerQueue(self.coordinator, scheduler)
         for worker in range(workers):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.steps import MODULES
 from tests.support.waiting import until
-from tfx_flock import Search, cli, load_best_model, load_search
+from tfx_flock import JobError, Search, cli, load_best_model, load_search
 
 POINTS = [{"rate": 0.01}, {"rate": 0.25, "batch_size": 16}]
 
@@ -25,7 +25,7 @@ def test_a_stopped_search_publishes_its_leader_and_a_later_run_finishes_it(step,
     assert cli.main(["stop", str(step.root / "state")]) == 0
 
     leader, completed = running.result()
-    assert (leader["tuner/unfinished"], step.best()) == (True, POINTS[1])
+    assert (leader["tuner/unfinished"], step.best()) == (True, {**POINTS[1], "threshold": 0.5})
     assert ("tuner/unfinished" in completed, completed["score"]) == (False, pytest.approx(loss_after(4, 0.01)))
     model = load_best_model(str(step.output("tuner_results")), slow_leader.build)
     assert model.evaluate(slow_leader.X, slow_leader.X, verbose=0) == pytest.approx(leader["score"])
@@ -41,3 +41,8 @@ def test_a_stopped_search_publishes_its_leader_and_a_later_run_finishes_it(step,
 def test_a_budget_takes_the_place_of_max_trials(step):
     assert len(step.tune(search=Search(budget=5), trials=2)) == 5
     assert step.ledger().ended.reason.value == "budget"
+
+
+def test_a_budget_is_refused_with_hyperband(step):
+    with pytest.raises(JobError, match="cannot be used with HyperbandOracle"):
+        step.tune("keras_search", 1, Search(budget=5), keras="keras", tuner="Hyperband", options={"max_epochs": 3})

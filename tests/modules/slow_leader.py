@@ -30,6 +30,8 @@ def tuner_fn(fn_args):
 
             callbacks = [*callbacks, keras.callbacks.LambdaCallback(on_epoch_begin=begin)]
             size = hp.Choice("batch_size", [8, 16])
-            return model.fit(X, X, size, epochs=4, validation_data=(X, X), callbacks=callbacks, verbose=0)
+            history = model.fit(X, X, size, epochs=4, validation_data=(X, X), callbacks=callbacks, verbose=0)
+            hp.Float("threshold", 0.2, 0.8, default=0.5)
+            return history
 
     return tfx.components.TunerFnResult(keras_tuner.RandomSearch(Line(), "val_loss", max_trials=2), {})

@@ -78,6 +78,20 @@ def test_a_leader_that_fails_keeps_nobody_from_the_end(tmp_path):
     assert [stopped_at(search, curve) for curve in ([5] * 9, [math.nan] * 9)] == [None, 1]
 
 
+def test_nor_does_one_that_diverges_in_its_second_phase(tmp_path):
+    search, second = race(tmp_path), {"value": math.nan, "fit": "second"}
+    assert stopped_at(search, [1, 1, second]) == 3
+    assert stopped_at(search, [2, 2]) is None
+
+
+def test_nor_does_one_that_is_scored_by_a_last_epoch_far_behind_its_best(tmp_path):
+    search = race(tmp_path)
+    search.ask("a/1")
+    report(search, "a/1", [1, 1, 9])
+    search.finish("a/1", 9)
+    assert stopped_at(search, [4, 3, 2]) is None
+
+
 def test_a_second_fold_is_not_judged_and_a_second_phase_only_beside_its_like(tmp_path):
     def fits(first, second, start):
         early = [{"value": first, "fit": "one"}] * 4
@@ -90,7 +104,7 @@ def test_a_second_fold_is_not_judged_and_a_second_phase_only_beside_its_like(tmp
 
 def test_a_lucky_score_inside_an_epoch_counts_only_there(tmp_path):
     def inside(*values):
-        return [{"step": 0, "at": at, "value": value} for at, value in zip((1 / 9, 1 / 3), values, strict=True)] + [5]
+        return [{"step": 0, "at": at, "value": value} for at, value in zip((1 / 9, 1 / 3), values, strict=True)] + [1]
 
     search = race(tmp_path)
     assert [stopped_at(search, inside(*values)) for values in ((0.2, 3), (0.1, 2), (0.05, 4))] == [None, None, 2]
@@ -139,7 +153,7 @@ def cut_short(folder, completed, running, reason=EndReason.TIMEOUT, search=AUTO,
 @pytest.mark.parametrize("reason", [EndReason.TIMEOUT, EndReason.MAX_COST, EndReason.STOPPED])
 @pytest.mark.parametrize("completed", [[], [([5, 4], 4)]])
 def test_the_running_trial_that_is_ahead_is_published(tmp_path, reason, completed):
-    search = cut_short(tmp_path, completed, [[3.5], [6, 3, math.nan, 7]], reason)
+    search = cut_short(tmp_path, completed, [[3.5], [6, 3, math.nan, 7]], reason, scores_best_epoch=True)
     ranked = [(trial.status, trial.score) for trial in search.ledger.ranked()]
     assert ranked == [("unfinished", 3), *[("completed", 4)] * len(completed)]
     assert (search.ledger.best.score, search.coordinator.failure()) == (3, None)
@@ -155,6 +169,8 @@ def test_the_running_trial_that_is_ahead_is_published(tmp_path, reason, complete
         pytest.param(([5, 4], 4), [4], {}, id="a tie"),
         pytest.param(([5, 4], 4), [{"step": 0, "at": 0.5, "value": 1}], {}, id="inside an epoch"),
         pytest.param(([3, 5], 4), [2], {}, id="a mean of folds"),
+        pytest.param(([5, 4], 4), [2, 6], {}, id="it may be scored by its last epoch"),
+        pytest.param(([5, 4], 4), [{"value": 1, "fit": "pre-training"}], {}, id="another fit"),
         pytest.param(([], 4), [2], {}, id="scored after the fit"),
         pytest.param(([5, 4], 4), [2], {"search": {"pruner": "asha"}}, id="another pruner"),
         pytest.param(([5, 4], 4), [2], {"search": {**AUTO, "keep_best": 1}}, id="no weights"),
@@ -165,6 +181,11 @@ def test_the_running_trial_that_is_ahead_is_published(tmp_path, reason, complete
 def test_in_doubt_the_completed_trial_is_published(tmp_path, completed, running, options):
     best = cut_short(tmp_path, [completed], [running], **options).ledger.best
     assert (best.status, best.score) == ("completed", 4)
+
+
+@pytest.mark.parametrize(("curve", "score"), [([5, 4], 3), ([4, 5], 2)])
+def test_its_best_epoch_counts_once_a_completed_trial_was_scored_by_its_own(tmp_path, curve, score):
+    assert cut_short(tmp_path, [(curve, 4)], [[2, 3]]).ledger.best.score == score
 
 
 def test_a_result_that_arrives_just_before_the_end_still_wins(tmp_path):
@@ -211,8 +232,9 @@ def test_a_budget_counts_a_pruned_trial_as_its_share_of_a_full_one(tmp_path):
     assert len(spend(tmp_path, 5, [(10, 1.0)] * 99, run="run-2").trials) == 11 + 2
 
 
-def test_a_budget_ends_a_search_in_which_nothing_completes(tmp_path):
-    assert len(spend(tmp_path, 4, [(1, 1.0, "rejected")] * 99).trials) == 4
+@pytest.mark.parametrize(("outcome", "trials"), [("rejected", 4), ("pruned", 80)])
+def test_a_budget_ends_a_search_in_which_nothing_completes(tmp_path, outcome, trials):
+    assert len(spend(tmp_path, 4, [(1, 1.0, outcome)] * 99).trials) == trials
 
 
 def test_many_workers_do_not_overspend(tmp_path):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from tfx_flock.jsonable import Json, JsonObject
 from tfx_flock.report import metrics, sources
+from tfx_flock.search.events import TrialStatus
 from tfx_flock.search.ledger import Ledger, Trial
 from tfx_flock.search.messages import slot_of
 
@@ -48,7 +49,8 @@ def row(trial: Trial) -> dict[str, Cell]:
 
 
 def last_error(trial: Trial) -> str | None:
-    return next((attempt.message for attempt in reversed(trial.attempts) if attempt.message), None)
+    attempts = trial.attempts[:-1] if trial.status is TrialStatus.UNFINISHED else trial.attempts
+    return next((attempt.message for attempt in reversed(attempts) if attempt.message), None)
 
 
 def load_search(uri: sources.Source) -> pd.DataFrame:

@@ -45,8 +45,8 @@ class _Rivals:
         self._costs.append(cost)
         return len(self._costs) - 1
 
-    def remove(self, entry: int) -> None:
-        self._costs[entry] = math.inf
+    def limit(self, entry: int, least: float) -> None:
+        self._costs[entry] = max(self._costs[entry], least)
 
     def count_ahead(self, position: float, cost: float) -> int:
         starts, ends, costs = map(np.frombuffer, (self._starts, self._ends, self._costs))
@@ -59,12 +59,14 @@ class _Runner:
 
     number: int
     furthest: float = 0.0
+    fit: str = ""
+    latest: float = math.inf
     rivals: _Rivals | None = None
     best: float = math.inf
     """Among those rivals. Lower is better."""
     entered: float = math.inf
     entry: int | None = None
-    entries: list[tuple[_Rivals, int]] = field(default_factory=list)
+    entries: list[tuple[str, _Rivals, int]] = field(default_factory=list)
 
 
 class Race(Pruning):
@@ -90,15 +92,21 @@ class Race(Pruning):
         assert runner.rivals is not None
         if runner.best < runner.entered:
             runner.entered, runner.entry = runner.best, runner.rivals.add(position, runner.best, runner.entry)
-            runner.entries.append((runner.rivals, runner.entry))
+            runner.entries.append((progress.fit, runner.rivals, runner.entry))
         places = max(self._fewest, _KEEP * self._trials / rung**_POWER)
         return math.isinf(runner.best) or runner.rivals.count_ahead(position, runner.best) >= places
 
     def forget(self, settled: events.Settled) -> None:
-        runner = self._runners.pop(settled.trial)
-        if settled.status in (TrialStatus.FAILED, TrialStatus.DIVERGED):  # Its lead could keep all others from the end.
-            for rivals, entry in runner.entries:
-                rivals.remove(entry)
+        """A lead that has come to nothing could keep all others from the end, so it is taken back."""
+        runner, score = self._runners.pop(settled.trial), self.objective.cost(settled.score or 0.0)
+        if settled.status is TrialStatus.COMPLETED:
+            is_scored_by_its_end = math.isclose(score, runner.latest, rel_tol=1e-6)
+            for fit, rivals, entry in runner.entries:
+                if is_scored_by_its_end and fit == runner.fit:
+                    rivals.limit(entry, runner.latest)
+        elif settled.status is not TrialStatus.PRUNED or math.isinf(runner.best):
+            for _, rivals, entry in runner.entries:
+                rivals.limit(entry, math.inf)
 
     def _note(self, progress: events.Progressed) -> _Runner:
         if progress.trial not in self._runners:
@@ -108,5 +116,6 @@ class Race(Pruning):
         rivals = self._rivals[progress.fit, progress.position if progress.is_inside_epoch else None]
         if (runner := self._runners[progress.trial]).rivals is not rivals:
             runner.rivals, runner.best, runner.entered, runner.entry = rivals, math.inf, math.inf, None
-        runner.best = min(runner.best, self.objective.cost(progress.value))
+        runner.fit, runner.latest = progress.fit, self.objective.cost(progress.value)
+        runner.best = min(runner.best, runner.latest)
         return runner

@@ -50,6 +50,7 @@ def unfinished(oracle: keras_tuner.Oracle, trial: Trial) -> KerasTrial:
     """A trial that was cut short, as keras-tuner would hold it. It ran with the default of each value not given."""
     hps = space.container(oracle.trials[trial.id].hyperparameters.space, trial.values)
     hps.merge(space.from_declarations(trial.declarations), overwrite=False)
+    hps.merge(oracle.hyperparameters.space, overwrite=False)  # It would have declared these later.
     hps.values = {**trial.values, **space.walk(hps.space, lambda _, hp: trial.values.get(hp.name, hp.default))}
     described = KerasTrial(hps, trial.id, "STOPPED")
     described.score = trial.score

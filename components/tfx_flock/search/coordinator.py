@@ -50,6 +50,8 @@ class Rules:
     """Whether the user's oracle scores or ranks trials in a way that cannot be foreseen."""
     has_closing_work: bool = False
     """Whether the user's code runs after the last trial, and so may pick or export one of the completed trials."""
+    scores_best_epoch: bool = False
+    """Whether a trial's score is known to be that of its best epoch, as it is in keras-tuner's own trials."""
 
     @property
     def publishes_unfinished(self) -> bool:

@@ -145,6 +145,7 @@ class Opened(_Event):
     timeout: float | None = None
     budget: float | None = None
     publishes_unfinished: bool = False
+    scores_best_epoch: bool = False
     keeps_weights: bool = False
     config: str | None = None
     """A hash of `custom_config`."""

@@ -15,6 +15,7 @@ from tfx_flock.search.events import EndReason, Event, Objective, Outcome, TrialS
 from tfx_flock.search.space import Space, Values
 
 _SHORTEST_SECONDS = 1e-9
+_PRUNED_SHARE = 0.05
 _CUT_SHORT = (EndReason.TIMEOUT, EndReason.MAX_COST, EndReason.STOPPED)
 _NOT_ITS_FAULT = (None, Outcome.LOST, Outcome.INTERRUPTED)
 
@@ -58,6 +59,8 @@ class Trial:
     peak: float | None = None
     """The best finite value of `curve`, as far as the latest attempt has got."""
     peak_attempt: int = 0
+    latest: float = math.nan
+    """The value that it reported last."""
     lead: events.Led | None = None
     """The weights that it has stored while it runs."""
     declarations: Space = field(default_factory=list)
@@ -129,7 +132,8 @@ class Ledger:
         """The file of each trial that has one."""
         self.completed_seconds = 0.0
         self._work, self._since_gain = Work(), Work()
-        self._are_scores_peaks = True
+        self._are_scores_peaks, self._has_peak_beaten_end = True, False
+        self._fits: set[str] = set()
         # Dicts serve as ordered sets.
         self.waiting: dict[str, Trial] = {}
         self.unsettled: dict[str, Trial] = {}
@@ -164,31 +168,38 @@ class Ledger:
 
     @property
     def may_publish_unfinished(self) -> bool:
-        """A trial's best epoch stands for its score only if that held for all completed ones, unlike with folds."""
-        return self.opened.publishes_unfinished and self._are_scores_peaks
+        """An epoch stands for a trial's score only if that held for all completed ones, and all are of one fit."""
+        return self.opened.publishes_unfinished and self._are_scores_peaks and len(self._fits) <= 1
 
     def work_since_gain(self) -> float:
         """In full trials. Points that were given count for nothing, as they look nowhere new."""
         return self._since_gain.in_full_trials(self.full_trial_seconds)
 
     def work(self) -> float:
-        """Of the trials that have ended, in full trials. Until one has completed, each failure counts as one."""
+        """Of the trials that have ended, in full trials. Until one has completed, it is a guess."""
         if self.leader is None:
-            return self.counts[TrialStatus.FAILED] + self.counts[TrialStatus.DIVERGED]
+            failures = self.counts[TrialStatus.FAILED] + self.counts[TrialStatus.DIVERGED]
+            return failures + _PRUNED_SHARE * self.counts[TrialStatus.PRUNED]
         return self._work.in_full_trials(self.full_trial_seconds)
 
     def front_runner(self) -> tuple[Trial, float] | None:
         """The trial in flight that would be published if the search were cut short now, with its score so far."""
         if not self.may_publish_unfinished:
             return None
-        found = []
+        found, to_beat = [], self.objective.cost(self.leader.score or 0.0) if self.leader else math.inf
         for trial in (*self.leases.values(), *self.waiting.values()):
-            score = (trial.lead.score if trial.lead else None) if self.opened.keeps_weights else trial.peak
-            if score is not None and not trial.repeats and trial.attempts[-1].outcome in _NOT_ITS_FAULT:
+            so_far = self._score_so_far(trial)
+            score = (trial.lead.score if trial.lead else math.nan) if self.opened.keeps_weights else so_far
+            is_ahead = max(self.objective.cost(so_far), self.objective.cost(score)) < to_beat
+            if is_ahead and not trial.repeats and trial.attempts[-1].outcome in _NOT_ITS_FAULT:
                 found.append((trial, score))
-        best = min(found, key=lambda pair: (self.objective.cost(pair[1]), pair[0].number), default=None)
-        is_ahead = best and (self.leader is None or self.objective.is_better(best[1], self.leader.score or 0.0))
-        return best if is_ahead else None
+        return min(found, key=lambda pair: (self.objective.cost(pair[1]), pair[0].number), default=None)
+
+    def _score_so_far(self, trial: Trial) -> float:
+        """The user's code may score a trial by its last epoch, until a completed one has shown that it does not."""
+        if trial.peak is None:
+            return math.nan
+        return trial.peak if self.opened.scores_best_epoch or self._has_peak_beaten_end else trial.latest
 
     def find(self, trial_id: str) -> Trial | None:
         return self.trials.get(trial_id) or self.repeats.get(trial_id)
@@ -303,8 +314,10 @@ class Ledger:
             self._move(self.unfinished, TrialStatus.UNFINISHED)
 
     def _progress(self, trial: Trial, event: events.Progressed) -> None:
+        self._fits.add(event.fit)
         if event.is_inside_epoch:
             return
+        trial.latest = event.value
         has_gone_back, trial.curve[event.step] = event.step in trial.curve, event.value
         if has_gone_back and len(trial.attempts) > trial.peak_attempt:  # A new attempt may not train alike.
             values = [value for step, value in trial.curve.items() if step <= event.step]
@@ -392,6 +405,7 @@ class Ledger:
             bisect.insort(self.completed, trial, key=lambda each: (self.objective.cost(each.score or 0.0), each.number))
             is_peak = trial.peak is not None and math.isclose(trial.peak, trial.score or 0.0, rel_tol=1e-6)
             self._are_scores_peaks &= is_peak
+            self._has_peak_beaten_end |= is_peak and not math.isclose(trial.latest, trial.score or 0.0, rel_tol=1e-6)
             if self.leader is None or self.objective.is_better(trial.score or 0.0, self.leader.score or 0.0):
                 self.leader, self._since_gain = trial, Work()
 

@@ -88,6 +88,7 @@ class Session:
             timeout=rules.search.timeout,
             budget=rules.search.budget,
             publishes_unfinished=rules.publishes_unfinished,
+            scores_best_epoch=rules.scores_best_epoch,
             keeps_weights=bool(rules.search.keep_best),
             config=run_info.config,
             code=run_info.code,

@@ -80,6 +80,7 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
         cost.end_of_money(context.run, search.max_cost),
         user.has_own_ranking,
         user.has_closing_work,
+        not user.has_own_trials,
     )
     warm_start = WarmStart(plan.warm_points, search.warm_start_trials, rules.space_may_grow, plan.pruned_points)
     scheduler = schedulers.build(oracle, search, warm_start, keeps_files=not user.is_built_in)

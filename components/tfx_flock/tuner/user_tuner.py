@@ -89,19 +89,22 @@ class UserTuner:
     @property
     def space_may_grow(self) -> bool:
         """Whether the first trial may declare hyperparameters that the next ones should wait for."""
-        oracle, hypermodel = self.tuner.oracle, self.tuner.hypermodel
+        oracle = self.tuner.oracle
         if (
             type(oracle) is keras_tuner.oracles.GridSearchOracle
             and oracle.hyperparameters.space
             and not oracle.max_trials
         ):
             return False  # A whole grid fills in whatever its first trials missed, so they need not wait.
+        return bool(oracle.allow_new_entries and oracle.tune_new_entries and self.has_own_trials)
+
+    @property
+    def has_own_trials(self) -> bool:
+        """Whether the user's code trains and scores a trial, and not keras-tuner's."""
+        hypermodel = self.tuner.hypermodel
         has_own_fit = hypermodel is None or type(hypermodel).fit is not keras_tuner.HyperModel.fit
-        has_own_trial = type(self.tuner).run_trial not in (
-            keras_tuner.Tuner.run_trial,
-            keras_tuner.Hyperband.run_trial,
-        )
-        return bool(oracle.allow_new_entries and oracle.tune_new_entries and (has_own_fit or has_own_trial))
+        stock = (keras_tuner.Tuner.run_trial, keras_tuner.Hyperband.run_trial)
+        return has_own_fit or type(self.tuner).run_trial not in stock
 
 
 def build(context: Context[SearchPlan], may_search: bool = False, own_draws: str = "") -> UserTuner:
@@ -154,6 +157,11 @@ def _build(context: Context[SearchPlan], may_search: bool) -> UserTuner:
         result = tuner_fn.call(fn_args)
     user = checked(result, bool(searches), tuner_fn.code)
     if context.plan.settings.budget and not user.is_serial:
+        if not samplers.has_independent_trials(user.tuner.oracle):
+            raise ConfigError(
+                f"Search(budget=...) cannot be used with {type(user.tuner.oracle).__name__}, which plans its own "
+                "trials. Drop the budget, or use RandomSearch, GridSearch or BayesianOptimization in tuner_fn."
+            )
         user.tuner.oracle.max_trials = None
     return user
 
