@@ -208,4 +208,4 @@ def test_a_last_save_that_does_not_fit_in_the_notice_gives_way_to_the_periodic_o
     work.result()
 
     assert step.noted("weights")[-1]["weights"] == reference("keras")
-    assert [each["epoch"] for each in step.noted("epoch")] == [0, 1, 2, 2, 3]
+    assert [each["epoch"] for each in step.noted("epoch")] == [0, 1, 2, 0, 2, 3]  # A restart repeats the first step.
