@@ -107,7 +107,7 @@ def test_pods_on_a_node_that_does_not_answer_are_replaced_within_two_leases(step
 
 def test_an_image_that_runs_as_root_still_runs(settings, store, tmp_path, capfd):
     step = Steps(tmp_path, buckets.fresh("minio"))
-    step.backend = replace(on_the_store(settings), image=cluster.ROOT_IMAGE, pod_template=None)
+    step.backend = replace(on_the_store(settings), image=cluster.ROOT_IMAGE, pod_template={})
     assert len(step.tune(parallel=1, trials=2)) == 2
     assert "its image runs as root" in "".join(capfd.readouterr())
 
