@@ -21,7 +21,7 @@ from tests.support import warm
 from tfx_flock import Local, Search
 
 TASKS = {"digits": digits_task, "taxi": taxi_task}
-TRIALS, RANDOM_SEARCHES, SHARE, RETRAININGS, RESAMPLES = 18, 4, 1 / 3, 2, 2000
+TRIALS, RANDOM_SEARCHES, SHARE, RETRAININGS, RESAMPLES = 15, 4, 1 / 3, 2, 2000
 ONE_THREAD = {"TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import tensorflow as tf
 
-EPOCHS = PARTS = 20
+EPOCHS = PARTS = 12
 HELD_OUT, BATCH, MOST_CATEGORIES = 3000, 64, 256
 CATEGORIES = ("pickup_community_area", "dropoff_community_area", "dropoff_census_tract", "company", "payment_type")
 CATEGORIES += ("trip_start_hour", "trip_start_day", "trip_start_month")
