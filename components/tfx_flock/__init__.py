@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from tfx_flock.settings.work import Search as Search
     from tfx_flock.trainer.component import Trainer as Trainer
     from tfx_flock.trainer.executor import TrainerExecutor as TrainerExecutor
+    from tfx_flock.tuner.best_models import best_trial_dir as best_trial_dir
     from tfx_flock.tuner.best_models import load_best_model as load_best_model
     from tfx_flock.tuner.component import Tuner as Tuner
     from tfx_flock.tuner.executor import TunerExecutor as TunerExecutor
@@ -52,6 +53,7 @@ _HOMES = {
     "Tuner": "tuner.component",
     "TunerExecutor": "tuner.executor",
     "Vertex": "backends.vertex.settings",
+    "best_trial_dir": "tuner.best_models",
     "doctor": "diagnosis.doctor",
     "load_best_model": "tuner.best_models",
     "load_curves": "report.table",

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tf_keras
 
 from tests.support.restarts import Job, X, Y, fit, line, rows
-from tfx_flock.frameworks.keras import variables
+from tfx_flock.frameworks.keras.variable import Variable
 
 pytestmark = pytest.mark.usefixtures("unseeded_afterwards")
 
@@ -177,7 +177,7 @@ def test_weights_that_are_not_loaded_are_noticed(tmp_path, monkeypatch, K):
     def train():
         return fit(job, line(K, eagerly=False), rows().shuffle(16, seed=1).batch(4))
 
-    monkeypatch.setattr(variables.Variable, "write", lambda *_: None)
+    monkeypatch.setattr(Variable, "write", lambda *_: None)
     job = Job(tmp_path, {9: "kill"})
     assert job.calmly(train) == job.run(train)
     assert (job.starts, job.steps) == (4, 9 + 12)

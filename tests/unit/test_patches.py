@@ -17,6 +17,7 @@ from tests.unit.test_resuming import fit, line
 from tfx_flock import ConfigError, JobError, Local, Replicas, Search
 from tfx_flock.compat import names, patching, table
 from tfx_flock.frameworks.keras import fit_snapshot, random_state, variables
+from tfx_flock.frameworks.keras.variable import Variable
 from tfx_flock.frameworks.keras.watched_fit import WatchedFit
 from tfx_flock.frameworks.tensorflow import data_parallel, tracing
 from tfx_flock.recovery import call_site
@@ -133,7 +134,7 @@ def test_a_fault_in_our_own_hook_fails_no_trial(step, monkeypatch, owner, hook):
 def test_a_fault_in_our_own_restore_runs_the_fit_again(tmp_path, monkeypatch):
     job = Job(tmp_path, {6: "kill"})
     wanted = job.calmly(lambda: fit(job, line()))
-    monkeypatch.setattr(variables.Variable, "write", lambda *_: 1 / 0)
+    monkeypatch.setattr(Variable, "write", lambda *_: 1 / 0)
     assert (job.run(lambda: fit(job, line())), job.starts) == (wanted, 3)
 
 

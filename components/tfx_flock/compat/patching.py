@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
+
+import wrapt
 
 Patch = contextlib.AbstractContextManager[None]
 """A change that is made on entering, and undone on leaving."""
@@ -51,3 +54,15 @@ def together(*patches: Patch) -> Iterator[None]:
         for patch in patches:
             stack.enter_context(patch)
         yield
+
+
+@contextlib.contextmanager
+def on_import(name: str, make: Callable[[ModuleType], Patch]) -> Iterator[None]:
+    """Patches a library if it has been imported, or else as soon as other code imports it."""
+    undo, is_active = contextlib.ExitStack(), True
+    wrapt.register_post_import_hook(lambda module: is_active and undo.enter_context(make(module)), name)
+    try:
+        with undo:
+            yield
+    finally:
+        is_active = False

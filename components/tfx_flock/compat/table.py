@@ -56,7 +56,8 @@ KERAS = PatchSet(
     _FIT.format("Keras 3"),
     f"{_IN_KERAS}.fits:in_keras",
     {**_KERAS, "keras": ">=3.9,<3.17"},
-    listed(names.State, names.Keras3),
+    # Only TensorFlow's optimizers have a strategy.
+    [name for name in listed(names.State, names.Keras3) if name is not names.Keras3.strategy],
 )
 TF_KERAS = PatchSet(
     "tf_keras",
@@ -100,6 +101,8 @@ LATE_STRATEGY = PatchSet(
     _TENSORFLOW,
     listed(names.Runtime),
 )
+TORCH = PatchSet("torch", "PyTorch's part in a group of workers", "tfx_flock.frameworks.torch.joining:install")
+JAX = PatchSet("jax", "JAX's part in a group of workers", "tfx_flock.frameworks.jax.joining:install")
 SEARCH = PatchSet(
     "search",
     "parallel trials, and every setting of Search",

@@ -46,19 +46,23 @@ def user_frames() -> list[FrameType]:
     return frames
 
 
+def lines() -> list[str]:
+    """Innermost first."""
+    return [f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" for frame in user_frames()]
+
+
 def here() -> CallSite:
     # Threads start in any order, as a loop's rounds may, and differ in what their functions were given.
     is_in_loop = is_in_thread = threading.current_thread() is not threading.main_thread()
-    lines, values = [], []
+    values = []
     for frame in user_frames():
         if is_in_thread:
             values += [frame.f_locals.get(name) for name in inspect.getargs(frame.f_code).args]
-        lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
         for span, names in _loops(frame.f_code.co_filename):
             if frame.f_lineno in span:
                 is_in_loop = True
                 values += [frame.f_locals.get(name) for name in names]
-    return CallSite(lines, values, is_in_loop)
+    return CallSite(lines(), values, is_in_loop)
 
 
 @functools.cache

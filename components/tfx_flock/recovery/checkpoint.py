@@ -42,6 +42,8 @@ class WorkerPart:
     variables: dict[str, Stored]
     generators: JsonObject
     attributes: Annotated[LayerAttributes, Field(alias="knobs")] = field(default_factory=dict)
+    state: Json = None
+    """What a `StatePart` has of this worker."""
 
 
 @dataclass
@@ -131,6 +133,10 @@ class FitPart:
     model_changes: list[Change] = field(default_factory=list)
     answer: Answer | None = None
     position: Position | None = None
+    epoch_generators: JsonObject = field(default_factory=dict)
+    """On JAX and PyTorch, as they were when the last step's epoch began. They decide the order of its data."""
+    last_batch: str = ""
+    """There, a digest of the last step's batch."""
 
 
 @dataclass(frozen=True)
@@ -144,6 +150,22 @@ class LoopPart:
     """The variables that each has been built for."""
 
 
+@dataclass(frozen=True)
+class StatePart:
+    """How far a PyTorch or JAX loop had got, or what a library had written to its folder."""
+
+    blobs: dict[str, str]
+    """By the digests of their contents."""
+    metrics: dict[str, float]
+    """Those that had been reported."""
+    step: int = 0
+    entries: dict[str, str] = field(default_factory=dict)
+    """A folder's, by their paths."""
+
+
+Part = FitPart | LoopPart | StatePart
+
+
 @dataclass(frozen=True, kw_only=True)
 class Record:
     """The index of a checkpoint."""
@@ -155,6 +177,7 @@ class Record:
     workers: list[WorkerPart]
     fit: FitPart | None = None
     loop: LoopPart | None = None
+    state: StatePart | None = None
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     attachments: list[str] = field(default_factory=list)
     """The blobs that are objects of their own in the store."""
@@ -190,9 +213,7 @@ class Writer:
             shutil.copyfileobj(source, blob, _CHUNK_BYTES)
         return name
 
-    def finish(
-        self, variables: dict[str, Stored], workers: list[WorkerPart], part: FitPart | LoopPart, facts: Fingerprint
-    ) -> None:
+    def finish(self, variables: dict[str, Stored], workers: list[WorkerPart], part: Part, facts: Fingerprint) -> None:
         record = Record(
             version=3,
             fingerprint=facts,
@@ -202,6 +223,7 @@ class Writer:
             workers=workers,
             fit=part if isinstance(part, FitPart) else None,
             loop=part if isinstance(part, LoopPart) else None,
+            state=part if isinstance(part, StatePart) else None,
         )
         self._archive.writestr(_RECORD, jsonable.encode(record))
 

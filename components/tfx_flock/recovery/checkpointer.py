@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import logging
 import threading
 import zipfile
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, NoReturn, Protocol
 
 from tfx_flock.recovery import archive
-from tfx_flock.recovery.checkpoint import Checkpoint, FitPart, LoopPart, Stored, WorkerPart, Writer
+from tfx_flock.recovery.checkpoint import Checkpoint, Part, Stored, WorkerPart, Writer
 from tfx_flock.recovery.collective import Collective
 from tfx_flock.recovery.fingerprint import Fingerprint
 from tfx_flock.recovery.notice import NOTICE
@@ -37,6 +38,20 @@ class Call(Protocol):
     """What a checkpoint of version 2 would be called."""
 
     def fingerprint(self) -> Fingerprint: ...
+
+
+@dataclass
+class PlainCall:
+    """A `Call` whose facts are all known when it is made."""
+
+    title: str
+    workers: Collective
+    name: str
+    facts: Fingerprint
+    older_names: list[str] = field(default_factory=list)
+
+    def fingerprint(self) -> Fingerprint:
+        return self.facts
 
 
 class Variable(Protocol):
@@ -66,6 +81,9 @@ class Code:
     """Of those that were imported when the module had been loaded."""
     imported: Callable[[], Mapping[str, str]] = dict
     """The digest of each that has been imported by now, by its name."""
+
+    def facts(self) -> dict[str, str]:
+        return {f"the module {name}": text for name, text in self.imported().items()}
 
 
 @dataclass(frozen=True)
@@ -165,6 +183,10 @@ class Checkpointer:
         must_exit = any(wish.exit for wish in wishes)
         return Vote(wishes[0].save or must_exit, must_exit, wishes[0].steps_until_next)
 
+    def timing(self) -> contextlib.AbstractContextManager[None]:
+        """Around a save and the work that leads up to it, all of which then counts as its cost."""
+        return self._policy.saving()
+
     def is_blocked(self, call: Call, obstacle: str | None) -> bool:
         """Whether any worker has state that cannot be saved. Every worker must call it at the same point."""
         found = next(filter(None, call.workers.all_gather(str, obstacle or "")), None)
@@ -178,7 +200,7 @@ class Checkpointer:
         call: Call,
         variables: Mapping[str, Variable],
         own: WorkerPart,
-        describe: Callable[[Writer], FitPart | LoopPart],
+        describe: Callable[[Writer], Part],
         is_last: bool = False,
         is_gaining: bool = True,
     ) -> None:

@@ -40,7 +40,7 @@ class PreemptionNotice:
         """Whether this process is one of ours, and so may be ended."""
         self.exit_hooks: list[Callable[[], None]] = []
         """Called in order before the process exits."""
-        self._has_called_user_handler = False
+        self._has_called_user_handler = self._has_told = False
         self._user_handler: _Handler = signal.SIG_DFL
         self._savers: list[object] = []
         self._pid: int | None = None
@@ -80,6 +80,16 @@ class PreemptionNotice:
         """Once the user's handler has run, what their code returns may be unfinished."""
         if self._has_called_user_handler:
             self.exit()
+
+    def tell(self) -> None:
+        """The user's code hears that some worker has had notice, and may cut its work short."""
+        self.is_given = self._has_told = True
+
+    def exit_if_unfinished(self) -> None:
+        """Call it when the user's function has returned."""
+        if self._has_told:
+            self.exit()
+        self.exit_if_interrupted()
 
     def exit(self) -> NoReturn:
         """Ends the process, which its supervisor then starts again."""

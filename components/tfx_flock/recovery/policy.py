@@ -66,12 +66,13 @@ class SavePolicy:
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[None]:
-        began = self._clock()
+        """It may be nested."""
+        began, spent = self._clock(), self._spent
         try:
             yield
         finally:
             self._saved_at = self._clock()
-            self._spent += self._saved_at - began
+            self._spent = spent + self._saved_at - began
             self._cost = max(self._saved_at - began, _LEAST_COST_SECONDS)
 
     def _is_affordable(self) -> bool:

@@ -5,6 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Sequence
 
+from tfx_flock.cluster import Cluster
+from tfx_flock.frameworks import placement
+from tfx_flock.processes import resources
 from tfx_flock.runtime import gang
 from tfx_flock.runtime.program import PlanT
 from tfx_flock.runtime.supervision import Supervision
@@ -34,6 +37,8 @@ class Rendezvous:
     ) -> None:
         self._children, self._look_at_signals = supervision.children, supervision.look
         self._place, self._me, self._members = place, me, members
+        self.processes = [me]
+        """This member's, which all stop together."""
         self._gang = gang.Gang(me, members, limits, lambda: time.monotonic() - self._seconds_blind)
         self._joined: dict[int, set[str]] = {}
         self._looks, self._signal_looks = Backoff(place, EXPECTANT_SECONDS), supervision.looks
@@ -50,14 +55,14 @@ class Rendezvous:
     def advance(self, readiness: Readiness) -> gang.Launch | gang.Fail | None:
         """Leaves the other decisions to the caller. `readiness` is what to tell the others, should this rejoin."""
         is_running = self._me in self._children
-        # A running process hears of a lost peer from TensorFlow, and ends.
+        # A running process hears of a lost peer from its library, and ends.
         self._looks.longest = min(self._signal_looks.longest if is_running else EXPECTANT_SECONDS, self._in_time)
         if self._looks.take() or self._was_running > is_running:
             self._look(may_fail=is_running)
         self._was_running = is_running
         decision = self._gang.decide(gang.Observation(self._joined, is_running, self.saved_in))
         if isinstance(decision, gang.Rejoin):
-            self._children.stop([self._me], grace=0)  # With a peer gone, it could save nothing.
+            self._children.stop(self.processes, grace=0)  # With a peer gone, it could save nothing.
             began = time.monotonic()
             self._look_at_signals()  # A replica that has been replaced must not unsettle its replacement.
             self._note(self._me).write(readiness)
@@ -67,10 +72,10 @@ class Rendezvous:
         self._was_running |= isinstance(decision, gang.Launch)
         return decision if isinstance(decision, gang.Launch | gang.Fail) else None
 
-    def readiness(self) -> list[Readiness]:
-        """What the members that are present told on joining this generation, in their order."""
-        present = (member for member in self._members if member in self._joined.get(self.generation, ()))
-        return [self._note(member).read() or Readiness() for member in present]
+    def readiness(self, count: int | None = None) -> list[Readiness]:
+        """What the members that are present, or the first `count`, told on joining this generation."""
+        present = [member for member in self._members if member in self._joined.get(self.generation, ())]
+        return [self._note(member).read() or Readiness() for member in present[:count]]
 
     def _note(self, member: str) -> Note[Readiness]:
         return Note(self._place / f"{self.generation}.{member}", Readiness)
@@ -88,3 +93,10 @@ class Rendezvous:
         for name in names:
             generation, _, member = name.partition(".")
             self._joined.setdefault(int(generation), set()).add(member)
+
+
+def meeting_place(cluster: Cluster, ports: resources.Ports) -> Readiness:
+    """Where the others could meet a member that runs on this replica."""
+    listed = cluster.addresses[cluster.role][cluster.index] if cluster.size > 1 else "127.0.0.1:"
+    host = resources.own_address(listed.rpartition(":")[0])
+    return Readiness(host=host, ports={name: ports.take() for name in placement.PORTS})

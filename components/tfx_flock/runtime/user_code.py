@@ -53,6 +53,8 @@ class Function:
 
 
 def function(context: Context[PlanT], name: str) -> Function:
+    from tfx_flock.frameworks.keras import backends
+
     module, name = load(context, name)
     found: Callable[[object], object] | None = getattr(module, name, None)
     # TFX gives a module that it loads from a file no `__file__` on newer Pythons.
@@ -67,7 +69,18 @@ def function(context: Context[PlanT], name: str) -> Function:
     def imported() -> dict[str, str]:
         return {name: hashlib.sha256(text).hexdigest() for name, text in _neighbours(package, source).items()}
 
-    return Function(found, Code(hashlib.sha256(b"\0".join(sorted(contents))).hexdigest(), imported))
+    def check_backend() -> None:
+        if warning := backends.warning_if_set_late(context.is_in_process):
+            context.run.say(warning)
+
+    def call(arguments: object) -> object:
+        try:
+            return found(arguments)
+        finally:
+            check_backend()
+
+    check_backend()
+    return Function(call, Code(hashlib.sha256(b"\0".join(sorted(contents))).hexdigest(), imported))
 
 
 def _neighbours(package: str, source: Location) -> dict[str, bytes]:

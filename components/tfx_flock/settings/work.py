@@ -13,12 +13,18 @@ import pydantic
 from tfx_flock.settings.algorithms import PRUNERS, SAMPLERS
 from tfx_flock.settings.base import MAX_REPLICAS, Seconds, Settings, Text, between, rule
 
+_MAX_PROCESSES = 64
+
 
 def _one_of(names: Collection[str]) -> pydantic.AfterValidator:
     def holds(name: str) -> bool:
         return name in names or bool(re.fullmatch(r"(?!__main__:)\w+(\.\w+)*:\w+(\.\w+)*", name))
 
     return rule(holds, f"It must be one of {', '.join(map(repr, names))}, or an importable 'module:function'")
+
+
+def _is_process_count(count: int | str) -> bool:
+    return count == "gpu" if isinstance(count, str) else 1 <= count <= _MAX_PROCESSES
 
 
 def _are_points(points: list[dict[str, object]]) -> bool:
@@ -74,8 +80,13 @@ class Replicas(Settings):
     checkpoint_every: Annotated[int, between(0, 1e6)] = 1
     checkpoint_interval: Annotated[float, between(0, 1e9)] = 30.0
     stall_timeout: Seconds = 1800.0
+    processes_per_worker: (
+        Annotated[int | str, rule(_is_process_count, f"It must be 'gpu', or from 1 to {_MAX_PROCESSES}")] | None
+    ) = None
 
     def _check(self) -> None:
+        if self.parameter_servers and self.processes_per_worker:
+            self._refuse("processes_per_worker", "Parameter servers are TensorFlow's, which needs one. Drop either")
         if self.parameter_servers and self.workers < 2:
             self._refuse("workers", "With parameter servers the chief only coordinates, so use 2 or more")
         if self.evaluator and not self.checkpoint_every:

@@ -157,11 +157,14 @@ class Epoch:
     total: int
     logs: dict[str, float]
     is_last: bool
+    is_step: bool = False
+    """Whether it is a loop's own report, in which `done` and `total` count steps and are 0 where unknown."""
 
     def __str__(self) -> str:
-        if not self.total:
+        if not (self.total or self.is_step):
             return "a fit goes on unwatched"
-        return " ".join([f"epoch {self.done}/{self.total}", *(f"{k}={v:.4g}" for k, v in self.logs.items())])
+        count = f"{'step' if self.is_step else 'epoch'} {self.done}{f'/{self.total}' if self.total else ''}"
+        return " ".join([count if self.done else "metrics", *(f"{k}={v:.4g}" for k, v in self.logs.items())])
 
 
 @dataclass(frozen=True)
@@ -198,3 +201,6 @@ class Readiness:
     """The same, from a member that only lost its peers."""
     log: str = ""
     gpus: list[str] = field(default_factory=list)
+    host: str = ""
+    ports: dict[str, int] = field(default_factory=dict)
+    """Free ones at `host`, where the gang meets if this member is its first."""

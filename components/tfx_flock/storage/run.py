@@ -162,6 +162,10 @@ class Run:
     def activity(self, process: str) -> Note[notes.Activity]:
         return Note(self.place / "activity" / f"{process}.json", notes.Activity)
 
+    def first_step(self, generation: int, rank: int) -> Location:
+        """The note by which two of PyTorch's workers see whether they train one model."""
+        return self.place / "first-steps" / f"{generation}.{rank}.json"
+
     def announcement(self, name: str) -> Note[notes.Announcement]:
         return Note(self.place / "notices" / f"{name}.json", notes.Announcement)
 

@@ -103,8 +103,8 @@ class Checkpoints:
         self.uploads = Uploads(
             context.is_beside_state, self._replicas.checkpoint_interval, context.outputs()["model"][0].uri
         )
-        self._snapshots = Snapshots(context, generation, self.uploads)
-        self._checkpointer: Checkpointer | None = None
+        self.snapshots = Snapshots(context, generation, self.uploads)
+        self.checkpointer: Checkpointer | None = None
         self._loops: CustomLoops | None = None
 
     def keep_for(self, code: Code, first: Callable[[], None]) -> None:
@@ -112,27 +112,29 @@ class Checkpoints:
         context, replicas = self._context, self._replicas
         policy = functools.partial(SavePolicy, replicas.checkpoint_interval, replicas.checkpoint_every, _FREE_SECONDS)
         store = _JobCheckpoints(context, self._generation, self.uploads, first)
-        self._checkpointer = Checkpointer(store, policy, code, context.run.say, context.name == "chief")
-        self._loops = CustomLoops(self._checkpointer, context.patches)
+        self.checkpointer = Checkpointer(store, policy, code, context.run.say, context.name == "chief")
+        self._loops = CustomLoops(self.checkpointer, context.patches)
 
-    def fit(self, fit: fits.Fit) -> fits.History:
+    def fit(self, fit: fits.Fit, can_be_saved: bool) -> fits.History:
         every = self._replicas.checkpoint_every
-        listener = _Listener(fit.model, every, self._snapshots, self._on_epoch)
-        watched = WatchedFit(fit, listener, self._checkpointer if every else None, self._context.patches)
+        listener = _Listener(fit.model, every, self.snapshots, self._on_epoch)
+        watched = WatchedFit(
+            fit, listener, self.checkpointer if every and can_be_saved else None, self._context.patches
+        )
         if self._loops and watched.recovery.state is not FitState.UNSAVED:
             self._loops.on_fit(watched.recovery.call)
         return watched.run()
 
     def save_loop(self, model: fits.Model, step: int) -> None:
         activity.beat()
-        self._snapshots.take(model, step)
+        self.snapshots.take(model, step)
         if self._loops:
             self._loops.save(model, step)
 
     def restore_loop(self, model: fits.Model) -> int:
         step = self._loops.restore(model) if self._loops else 0
         if step and not self._generation:  # A retried step has a new evaluator.
-            self._snapshots.take(model, step)
+            self.snapshots.take(model, step)
         return step
 
     def close(self) -> None:

@@ -88,6 +88,7 @@ def _digest_of_inputs(step: Step, replicas: Replicas) -> str:
     """Of what the model depends on besides the code, which the replicas check."""
     stock = {key: str(value) for key, value in step.properties.items() if not key.startswith("flock_")}
     given = [list(uris(dict(sorted(step.inputs.items())))), stock, replicas.workers, replicas.parameter_servers]
+    given += [replicas.processes_per_worker] if replicas.processes_per_worker else []
     return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
 
 

@@ -13,7 +13,7 @@ from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Replicas
 
 REPLICAS = "flock_replicas"
-_NEED_A_SUPERVISOR = ("checkpoint_interval", "stall_timeout")
+_NEED_A_SUPERVISOR = ("checkpoint_interval", "stall_timeout", "processes_per_worker")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def decide(properties: Properties) -> Layout:
         unused = {"workers": replicas.workers > 1, "parameter_servers": replicas.parameter_servers > 0}
         unused |= {name: getattr(replicas, name) != getattr(Replicas, name) for name in _NEED_A_SUPERVISOR}
         component.warn_in_process(unused, backend)
-        return Layout(backend, replace(replicas, workers=1, parameter_servers=0))
+        return Layout(backend, replace(replicas, workers=1, parameter_servers=0, processes_per_worker=None))
     given = capacity.given_counts
     workers, servers, evaluators = 1 + given.get("worker", 0), given.get("ps", 0), given.get("evaluator", 0)
     if evaluators > 1:

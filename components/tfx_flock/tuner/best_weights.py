@@ -19,6 +19,7 @@ from tfx_flock.search import confirming, messages
 from tfx_flock.search.session import weights_file_name
 from tfx_flock.tuner.worker_state import WorkerState
 
+_NO_WEIGHTS = "WARNING: Search(keep_best=...) has no weights of a trial, as"
 _SHARE_FOR_LEADS = 0.1
 """Of a trial's time, at most."""
 
@@ -69,19 +70,25 @@ class BestWeights:
             self.is_wanted = False  # An earlier epoch's must not pass for the best.
             self._worker.context.run.say(f"WARNING: a trial's weights could not be kept: {error!r:.500}")
 
-    def upload(self, score: float) -> str | None:
-        """Returns their name in the state directory, if they can still be among the best."""
-        run, client = self._worker.context.run, self._worker.client
-        if not (self.is_wanted and client.is_leader):
+    def is_among_best(self, score: float) -> bool:
+        return self._worker.client.connection.call(messages.Rank(*self._lease.fields, score)).is_among_best
+
+    def upload(self, score: float, has_files: bool) -> str | None:
+        """Returns their name in the state directory, if they can still be among the best.
+
+        `has_files` is whether the trial has stored its directory, which may hold another library's model.
+        """
+        run = self._worker.context.run
+        if not self.is_wanted:
             return None
-        if (file := self._choose(score)) is None:
-            reason = "it called neither a Keras model's `fit` nor the `on_epoch_end` of the callbacks that it was given"
-            if self._has_concurrent_fits:
-                reason = "its fits ran at the same time, and the weights that had its score are not known"
-            run.say(f"WARNING: Search(keep_best=...) has no weights of a trial, as {reason}.")
-        if not (file and math.isfinite(score)):
-            return None
-        if not client.connection.call(messages.Rank(*self._lease.fields, score)).is_among_best:
+        if (file := self._choose(score)) is None and self._has_concurrent_fits:
+            run.say(f"{_NO_WEIGHTS} its fits ran at the same time, and the weights that had its score are not known.")
+        elif file is None and not has_files and math.isfinite(score) and self.is_among_best(score):
+            run.say(
+                f"{_NO_WEIGHTS} it called neither a Keras model's `fit` nor the `on_epoch_end` of the callbacks that "
+                "it was given, and wrote nothing to its directory."
+            )
+        if not (file and math.isfinite(score) and self.is_among_best(score)):
             return None
         (run.state.trial_files / weights_file_name(self._lease)).take(file, durable=True)
         return weights_file_name(self._lease)

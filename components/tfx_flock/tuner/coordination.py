@@ -83,7 +83,8 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
         not user.has_own_trials,
     )
     warm_start = WarmStart(plan.warm_points, search.warm_start_trials, rules.space_may_grow, plan.pruned_points)
-    scheduler = schedulers.build(oracle, search, warm_start, keeps_files=not user.is_built_in)
+    keeps_files = not user.is_built_in or bool(search.keep_best and user.has_own_trials)
+    scheduler = schedulers.build(oracle, search, warm_start, keeps_files)
     config = hashlib.sha256(str(context.invocation.properties.get("custom_config")).encode()).hexdigest()[:16]
     run_info = RunInfo(context.run.name, plan.parallel_trials, plan.data, config, user.code.digest or None)
     session = Session(context.run.state, scheduler, rules, run_info)

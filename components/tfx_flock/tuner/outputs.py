@@ -47,7 +47,10 @@ def publish_extras(context: Context[SearchPlan], ranked: list[Trial], ledger: Le
     if count := context.plan.settings.keep_best:
         leads = {trial.id: trial.lead.weights for trial in ledger.waiting.values() if trial.lead}
         files = {trial: run.state.trial_files / name for trial, name in (ledger.weights | leads).items()}
-        if missing := best_models.publish(results, ranked[:count], files):
+        # An unfinished trial's directory is from some moment in its middle.
+        packed = {trial.id: trial.checkpoint for trial in ledger.completed if trial.checkpoint}
+        directories = {trial: run.state.trial_files / name for trial, name in packed.items()}
+        if missing := best_models.publish(results, ranked[:count], files, directories):
             hint = " They may be from a run with a smaller keep_best." if ledger.pauses else ""
             run.say(f"WARNING: these trials are among the best, but have no weights: {', '.join(missing)}.{hint}")
 

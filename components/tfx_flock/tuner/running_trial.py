@@ -12,14 +12,14 @@ from pathlib import Path
 import keras_tuner
 from keras_tuner.engine.trial import Trial as KerasTrial
 
-from tfx_flock.frameworks.keras import fits, version_1
+from tfx_flock.frameworks.keras import backends, fits, version_1
 from tfx_flock.frameworks.keras.watched_fit import WatchedFit
 from tfx_flock.frameworks.listener import FitStopped
 from tfx_flock.frameworks.tensorflow import workers
 from tfx_flock.recovery.checkpointer import Checkpointer
 from tfx_flock.recovery.policy import SavePolicy
 from tfx_flock.schedulers import scoring, space
-from tfx_flock.search import messages
+from tfx_flock.search import confirming, messages
 from tfx_flock.search.events import Outcome, Report
 from tfx_flock.search.session import trial_file_name
 from tfx_flock.tuner import trial_result
@@ -27,6 +27,7 @@ from tfx_flock.tuner.best_weights import BestWeights
 from tfx_flock.tuner.declarations import Declarer
 from tfx_flock.tuner.progress import TrialPruned
 from tfx_flock.tuner.reporter import Reporter
+from tfx_flock.tuner.session import TrialSession
 from tfx_flock.tuner.trial_checkpoints import TrialCheckpoints
 from tfx_flock.tuner.trial_fit import TrialFit
 from tfx_flock.tuner.worker_state import WorkerState
@@ -50,6 +51,7 @@ class RunningTrial:
         self._store = TrialCheckpoints(self.directory, lease, worker)
         self._weights = BestWeights(lambda: self._store.folder / "best", lease, worker)
         self.reporter = Reporter(lease, worker, self.declarer.release_other_workers, self._weights.upload_lead)
+        self.session = TrialSession(worker, self.reporter, lambda: self._checkpointer)
         if self._checkpoint:
             self._store.rewind_generators()
 
@@ -84,9 +86,11 @@ class RunningTrial:
     def fit(self, fit: fits.Fit) -> fits.History:
         worker = self._worker
         if worker.client.workers.size > workers.of(fit.model).size:
+            fix = "Build it in the hypermodel, or inside `with self.distribution_strategy.scope():`."
+            if backends.of(fit.model) != "tensorflow":
+                fix = "Keras can share a trial only on TensorFlow, so use one worker for each."
             raise keras_tuner.errors.FatalValueError(
-                "With Search(workers_per_trial=...), this model would be trained once on each worker. "
-                "Build it in the hypermodel, or inside `with self.distribution_strategy.scope():`."
+                f"With Search(workers_per_trial=...), this model would be trained once on each worker. {fix}"
             )
         self.declarer.release_other_workers()
         patches, row = worker.context.patches, fits.patch_set_of(fit.model)
@@ -113,10 +117,8 @@ class RunningTrial:
         elif outcome is Outcome.COMPLETED:
             self.reporter.end()
             self._warn_of_unused_values()
-            if self._weights.is_wanted and self.trial.metrics.exists(worker.objective.name):
-                weights = self._weights.upload(float(self.trial.metrics.get_best_value(worker.objective.name)))
-            if worker.keeps_files and worker.client.is_leader:
-                files = worker.files.upload(self.id, trial_file_name(self._lease, None))
+            if worker.client.is_leader:
+                files, weights = self._upload_results()
         result = messages.Finish(
             *self._lease.fields,
             outcome,
@@ -126,6 +128,17 @@ class RunningTrial:
             weights=weights,
         )
         return trial_result.completed_from(result, trial, self.objectives)
+
+    def _upload_results(self) -> tuple[str | None, str | None]:
+        """The names of its directory and of its weights, where they may be needed."""
+        worker, metrics, objective = self._worker, self.trial.metrics, self._worker.objective.name
+        score = float(metrics.get_best_value(objective)) if metrics.exists(objective) else math.nan
+        may_have_own_files = worker.user.has_own_trials and not confirming.round_of(self.id)
+        is_kept = worker.search.keep_best and may_have_own_files and math.isfinite(score)
+        files = None
+        if worker.keeps_files or (is_kept and self._weights.is_among_best(score)):
+            files = worker.files.upload(self.id, trial_file_name(self._lease, None))
+        return files, self._weights.upload(score, has_files=bool(files)) if metrics.exists(objective) else None
 
     @functools.cached_property
     def _checkpointer(self) -> Checkpointer | None:

@@ -6,16 +6,17 @@ import functools
 import secrets
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tfx_flock import frameworks, jsonable
 from tfx_flock.cluster import Cluster
 from tfx_flock.errors import JobError
+from tfx_flock.frameworks.placement import Placement
 from tfx_flock.processes import memory, resources
 from tfx_flock.processes.children import Environment, Exit
 from tfx_flock.runtime import crashes, gang, gpus, logs, stalls
 from tfx_flock.runtime.program import Ending, Milestone, Program
-from tfx_flock.runtime.rendezvous import Rendezvous
+from tfx_flock.runtime.rendezvous import Rendezvous, meeting_place
 from tfx_flock.runtime.stalls import StallWatch
 from tfx_flock.runtime.supervision import Superseded, Supervision
 from tfx_flock.search import heartbeat, messages
@@ -26,7 +27,6 @@ from tfx_flock.tuner import names
 from tfx_flock.tuner.names import COORDINATOR
 
 _HEARTBEAT = "heartbeat"
-_NO_CLUSTER: Environment = {"TF_CONFIG": None, "CLUSTER_SPEC": None}
 _MAX_COORDINATOR_RESTARTS = 100
 _EXIT_SECONDS = 10.0
 
@@ -64,7 +64,7 @@ class _Supervisor:
 
     def __init__(self, supervision: Supervision[SearchPlan]) -> None:
         self._here, self._search = supervision, supervision.plan.settings
-        self._ports = resources.Ports()
+        self._ports, self._alone = resources.Ports(), frameworks.environment_without_peers(supervision.cluster)
         self._listen, self._connect = _coordinator_addresses(supervision.cluster, self._ports)
         self._roster_file = Location.of(supervision.scratch / "roster.json")
         self._roster: heartbeat.Roster | None = None
@@ -116,9 +116,9 @@ class _Supervisor:
             if size > 1:
                 # No limits: a gang restarts after each trial that fails, and the search goes on without one.
                 worker.rendezvous = Rendezvous(here, here.run.gang(worker.slot), worker.name, members, gang.Limits())
-                listed = cluster.addresses[cluster.role][cluster.index] if cluster.size > 1 else "127.0.0.1:"
-                address = f"{resources.own_address(listed.rpartition(':')[0])}:{self._ports.take()}"
-                worker.readiness = Readiness(address=address, gpus=gpus.identities(share))
+                place = meeting_place(cluster, self._ports)
+                address = f"{place.host}:{self._ports.take()}"
+                worker.readiness = replace(place, address=address, gpus=gpus.identities(share))
             workers.append(worker)
         return workers
 
@@ -184,7 +184,7 @@ class _Supervisor:
             if worker.rendezvous:
                 self._advance_gang(worker, worker.rendezvous)
             elif not worker.pid:
-                self._start_worker(worker, secrets.token_hex(4), _NO_CLUSTER)
+                self._start_worker(worker, secrets.token_hex(4), self._alone)
         self._write_roster()
 
     def _advance_gang(self, worker: _Worker, rendezvous: Rendezvous) -> None:
@@ -195,15 +195,19 @@ class _Supervisor:
             cluster = Cluster(
                 "worker" if rank else "chief", max(0, rank - 1), {"chief": (leader,), "worker": tuple(others)}
             )
-            env = {**_NO_CLUSTER, **gpus.collective_environment([member.gpus for member in members])}
-            self._start_worker(worker, str(decision.generation), {**env, **frameworks.environment(cluster)})
+            env = {**self._alone, **gpus.collective_environment([member.gpus for member in members])}
+            placement = Placement(cluster, members[0].host, members[0].ports, [1] * len(members), run_id=worker.slot)
+            env |= frameworks.environment(cluster, placement)
+            self._start_worker(worker, str(decision.generation), env, placement)
         elif worker.name not in self._here.children:
             worker.pid = 0
 
-    def _start_worker(self, worker: _Worker, incarnation: str, env: Environment) -> None:
+    def _start_worker(
+        self, worker: _Worker, incarnation: str, env: Environment, placement: Placement | None = None
+    ) -> None:
         worker.id = f"{worker.slot}/{incarnation}"
         news = messages.Heartbeat([], worker.dead, self._stalled)
-        program = Program("tfx_flock.tuner.worker:work", (self._connect, worker.id, news))
+        program = Program("tfx_flock.tuner.worker:work", (self._connect, worker.id, news, placement))
         worker.pid = self._here.start(
             worker.name, program, {**worker.resources, **env}, has_peers=len(worker.members) > 1
         )
@@ -211,7 +215,7 @@ class _Supervisor:
 
     def _start_coordinator(self) -> None:
         program = Program("tfx_flock.tuner.coordination:coordinate", (self._listen,))
-        pid = self._here.start(COORDINATOR, program, {**_NO_CLUSTER, **resources.NO_GPU})
+        pid = self._here.start(COORDINATOR, program, {**self._alone, **resources.NO_GPU})
         self._watch(COORDINATOR, pid, [])
 
     def _restart_coordinator(self, ended: Exit) -> None:

@@ -85,7 +85,7 @@ class TrialLoop:
         return None
 
     def end_trial(self, running: RunningTrial, status: str, trial: KerasTrial) -> messages.Finish:
-        NOTICE.exit_if_interrupted()
+        NOTICE.exit_if_unfinished()
         result = running.result(status, trial)
         self._mark_log(logs.END_MARK)
         if self._memory:
@@ -134,7 +134,8 @@ class TrialLoop:
             return run_trial(*args, **kwargs)
         again = confirming.round_of(running.id)
         try:
-            with self._context.patches.applied(table.FRESH_SEEDS, again) if again else contextlib.nullcontext():
+            fresh_seeds = self._context.patches.applied(table.FRESH_SEEDS, again) if again else contextlib.nullcontext()
+            with fresh_seeds, running.session.running():
                 result = run_trial(*args, **kwargs)
             if not running.reporter.is_pruned:
                 return result

@@ -12,7 +12,9 @@ import time
 from tfx_flock import jsonable
 from tfx_flock.compat import table
 from tfx_flock.errors import ConfigError, JobError
+from tfx_flock.frameworks.group import Group
 from tfx_flock.frameworks.keras import tuning
+from tfx_flock.frameworks.placement import Placement
 from tfx_flock.frameworks.tensorflow import strategies, workers
 from tfx_flock.processes import activity
 from tfx_flock.recovery.collective import Collective
@@ -29,13 +31,17 @@ from tfx_flock.tuner.trial_loop import TrialLoop
 from tfx_flock.tuner.worker_state import WorkerState
 
 
-def work(context: Context[SearchPlan], address: str, name: str, news: messages.Heartbeat) -> Ending:
+def work(
+    context: Context[SearchPlan], address: str, name: str, news: messages.Heartbeat, placement: Placement | None
+) -> Ending:
     """`news` tells how the worker that this one replaces has died."""
     search = context.plan.settings
     client = Client(address, context.invocation.token, search.startup_timeout, lease=search.lease_timeout)
     strategy = strategies.for_trial(context.patches) if context.has_peers else None
     context.patches.install(table.SIGTERM)
     context.patches.install(table.CHECKPOINTS)
+    if placement:
+        Group(placement, context.run.say).watch(context.patches)
     gang = GangClient(client, workers.spanned_by(strategy) or Collective())
     own_draws = gang.workers.broadcast(str, secrets.token_hex)
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import io
 import logging
 import warnings
 from collections.abc import Callable
@@ -12,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tfx_flock.frameworks.keras import python_state, random_state, side_effects, variables
+from tfx_flock.frameworks.keras import backends, python_state, random_state, side_effects, variables
 from tfx_flock.frameworks.keras.reachable import Reach
 from tfx_flock.frameworks.tensorflow import datasets, graphs, workers
 from tfx_flock.frameworks.tensorflow.data_parallel.rows import resized
@@ -20,7 +21,7 @@ from tfx_flock.recovery import fingerprint
 from tfx_flock.recovery.checkpoint import Answer, Checkpoint, Writer
 
 ROWS, MAX_BYTES = 4, 16 * 2**20
-_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+_TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, np.ndarray)
 ERROR = 1e-3
 """Another machine may round otherwise."""
 
@@ -47,7 +48,7 @@ class Answers:
 
     def save(self, outputs: list[fingerprint.Sketch], writer: Writer) -> Answer | None:
         rows = tf.nest.flatten(self._rows, expand_composites=True) if outputs else []
-        parts = [tf.io.serialize_tensor(each).numpy() for each in rows]
+        parts = [_serialized(each) for each in rows]
         is_kept = parts and sum(map(len, parts)) <= MAX_BYTES
         return Answer([writer.put(memoryview(each)) for each in parts], outputs) if is_kept else None
 
@@ -56,7 +57,7 @@ class Answers:
         if saved is None or (form := _inputs(self._data.element_spec) if is_unread else self._rows) is None:  # type: ignore[attr-defined]
             return True
         pairs = zip(saved.rows, tf.nest.flatten(form, expand_composites=True), strict=True)
-        parts = [tf.io.parse_tensor(checkpoint.get(name), own.dtype) for name, own in pairs]
+        parts = [_parsed(checkpoint.get(name), own) for name, own in pairs]
         form = resized(form, None) if is_unread else form
         outputs = self._ask(tf.nest.pack_sequence_as(form, parts, expand_composites=True), 1)
         return bool(outputs) and fingerprint.are_close(saved.outputs, outputs[0], ERROR)
@@ -69,7 +70,8 @@ class Answers:
             if rows is None and isinstance(data, tf.data.Dataset):
                 rows = _first_inputs(datasets.first_batch(data))
             elif rows is None and all(map(datasets.is_array, tf.nest.flatten(data))):
-                rows = tf.nest.map_structure(lambda each: tf.constant(np.asarray(each[:ROWS])), data)
+                rows = tf.nest.map_structure(lambda each: graphs.to_array(each[:ROWS]), data)
+                rows = tf.nest.map_structure(tf.constant, rows) if backends.of(self._model) == "tensorflow" else rows
         return rows if all(workers.of(self._model).all_gather(bool, rows is not None)) else None
 
     def _ask(self, rows: object, times: int) -> list[list[fingerprint.Sketch]]:
@@ -88,6 +90,19 @@ class Answers:
                 return []
 
 
+def _serialized(part: tf.Tensor | np.ndarray) -> bytes:
+    if not isinstance(part, np.ndarray):
+        return bytes(tf.io.serialize_tensor(part).numpy())
+    np.save(file := io.BytesIO(), part, allow_pickle=False)
+    return file.getvalue()
+
+
+def _parsed(data: bytes, like: tf.Tensor | tf.TensorSpec | np.ndarray) -> tf.Tensor | np.ndarray:
+    if isinstance(like, np.ndarray):
+        return np.load(io.BytesIO(data), allow_pickle=False)
+    return tf.io.parse_tensor(data, like.dtype)
+
+
 def _inputs(batch: object) -> object:
     return batch[0] if isinstance(batch, tuple) and batch else batch
 
@@ -98,7 +113,7 @@ def _first_inputs(batch: object) -> object:
 
 
 def _first_rows(tensor: tf.Tensor) -> tf.Tensor:
-    if not tensor.shape.rank:
+    if not len(tensor.shape):
         return tensor
     if isinstance(tensor, tf.SparseTensor):
         return tf.sparse.slice(tensor, [0] * tensor.shape.rank, [ROWS, *tensor.dense_shape[1:]])

@@ -23,15 +23,20 @@ class Call:
     def __init__(self, kind: str, model: Model, arguments: Mapping[str, object], checkpointer: Checkpointer) -> None:
         site = call_site.here()
         self.title, self.workers = f"The {kind} at {site}", workers.of(model)
-        in_loops = reachable.Reach({"loop": reachable.scope_of(list(map(_as_told_apart, site.loop_values)))})
-        place = digest([checkpointer.code.digest, site.lines, facts.digests_of(in_loops, names_inputs=True)])
-        self.name = digest([place, checkpointer.count(place)])
+        self.name = name_at(site, checkpointer)
         self.older_names = version_2.names(site, model, arguments, checkpointer) if checkpointer.has_version_2 else []
         self.facts = facts.Facts()
-        self.facts.add_modules(checkpointer.code.imported)
+        self.facts.add_modules(checkpointer.code)
 
     def fingerprint(self) -> Fingerprint:
         return self.facts.fingerprint()
+
+
+def name_at(site: call_site.CallSite, checkpointer: Checkpointer) -> str:
+    """For the next call there."""
+    in_loops = reachable.Reach({"loop": reachable.scope_of(list(map(_as_told_apart, site.loop_values)))})
+    place = digest([checkpointer.code.digest, site.lines, facts.digests_of(in_loops, names_inputs=True)])
+    return digest([place, checkpointer.count(place)])
 
 
 def _as_told_apart(value: object) -> object:

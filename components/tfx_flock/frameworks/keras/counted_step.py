@@ -30,7 +30,7 @@ class CountedStep:
     ) -> None:
         self._fit, self._attribute, self._is_resuming, self._on_reread = fit, attribute, is_resuming, on_reread
         self.source, self.counts, self.state = source, CallCounts(), tracing.StepState()
-        self.step: Callable[[object], object] | None = None
+        self.step: Callable[..., object] | None = None
         self.iterator: object = None
         self.first_batch: object = None
         self.first_logs: object = None
@@ -92,6 +92,10 @@ class CountedStep:
         if self._replayed_logs is not None:
             self.logs = self._replayed_logs
         return self.logs
+
+    def digest_of_last_batch(self) -> str:
+        """Empty, as a traced step reads its batches where they cannot be seen."""
+        return ""
 
     def _count_leap(self, calls: int) -> None:
         self.counts.calls += calls

@@ -12,6 +12,7 @@ from tfx_flock.compat.table import CHECKPOINTS, Patches
 from tfx_flock.frameworks.keras import fits, random_state, reachable, variables
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fits import guarding
+from tfx_flock.frameworks.keras.variable import Variable
 from tfx_flock.frameworks.tensorflow import dataset_ops, tracing
 from tfx_flock.recovery import call_site
 from tfx_flock.recovery.checkpoint import Checkpoint, LoopPart, WorkerPart
@@ -164,7 +165,7 @@ class CustomLoops:
         while loop.fits:
             self._checkpointer.forget(loop.fits.pop())
 
-    def _obstacle(self, loop: _Loop, found: variables.VariableIndex, kept: dict[str, variables.Variable]) -> str | None:
+    def _obstacle(self, loop: _Loop, found: variables.VariableIndex, kept: dict[str, Variable]) -> str | None:
         if _seeded_ops() != self._seeded_ops:
             return "it has seeded tf.random ops, whose state cannot be read. Draw from a tf.random.Generator"
         known = {id(found.optimizers[path]) for path in loop.paths & found.optimizers.keys()}

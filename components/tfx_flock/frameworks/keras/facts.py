@@ -18,8 +18,9 @@ import tensorflow as tf
 import tf_keras
 
 from tfx_flock.frameworks.keras.reachable import Kind, Reach
-from tfx_flock.frameworks.keras.variables import Variable
+from tfx_flock.frameworks.keras.variable import Variable
 from tfx_flock.frameworks.tensorflow import contents, datasets, graphs
+from tfx_flock.recovery.checkpointer import Code
 from tfx_flock.recovery.fingerprint import Fingerprint, digest, sketch
 
 _ROWS = ("x", "y", "sample_weight")
@@ -47,9 +48,9 @@ class Facts:
     def add(self, phrase: str, value: object) -> None:
         self._found.digests[phrase] = digest(_lasting(value))
 
-    def add_modules(self, imported: Callable[[], Mapping[str, str]]) -> None:
+    def add_modules(self, code: Code) -> None:
         def add() -> None:
-            self._found.digests |= {f"the module {name}": text for name, text in imported().items()}
+            self._found.digests |= code.facts()
 
         self._deferred.append(add)
 
@@ -71,7 +72,7 @@ class Facts:
     def add_variables(self, phrase: str, found: Mapping[str, Variable]) -> None:
         """Keras resets its metrics and its counters of batches at times of its own."""
         for path, each in found.items():
-            if not (each.is_in_metric or _COUNTS_BATCHES.search(path) or each.copies[0].dtype == tf.string):
+            if not (each.is_in_metric or _COUNTS_BATCHES.search(path) or each.dtype == tf.string):
                 self._found.sketches[f"{phrase} {path}"] = [sketch(graphs.to_array(each.value()))]
 
     def add_values(self, reach: Reach, names_inputs: bool = False) -> None:

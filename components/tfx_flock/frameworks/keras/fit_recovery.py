@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tfx_flock.compat.patching import Patch, together
 from tfx_flock.compat.table import CHECKPOINTS, Patches, PatchSet
-from tfx_flock.frameworks.keras import callbacks, fits, leaps, random_state, reachable
+from tfx_flock.frameworks.keras import backends, callbacks, fits, leaps, random_state, reachable
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fit_snapshot import FitSnapshot
 from tfx_flock.frameworks.keras.fits import Fit, numbers
@@ -97,6 +97,16 @@ class FitRecovery:
             with self.guarding(CHECKPOINTS):
                 self._undo.enter_context(self._snapshot.following())
 
+    def after_epoch_begin(self, epoch: int) -> None:
+        if not self._is_active:
+            return
+        with self.guarding(CHECKPOINTS):
+            if self.is_replaying:
+                begun = len(self._saved.epochs) + (self._saved.step is not None)
+                if epoch == self._fit.epochs.start + begun - 1:
+                    random_state.restore(self._saved.epoch_generators)
+            self._snapshot.after_epoch_begin()
+
     def before_step(self, function: str) -> None:
         if self._is_active:
             with self.guarding(CHECKPOINTS):
@@ -116,7 +126,7 @@ class FitRecovery:
         if self.state is not FitState.TRAINING or self._steps_until_vote > 0 or self._is_cut_short:
             return
         # Under parameter servers, a step returns before it has run.
-        if isinstance(self._model.distribute_strategy, tf.distribute.ParameterServerStrategy):
+        if isinstance(backends.strategy_of(self._model), tf.distribute.ParameterServerStrategy):
             return
         if self.call.workers.size > 1:
             seconds, self._voted_at = time.monotonic() - self._voted_at, time.monotonic()
@@ -168,7 +178,8 @@ class FitRecovery:
         self.call.facts.add_values(reachable.of_parts(sources), names_inputs=True)
         if checkpoint := self._checkpointer.open(self.call):
             self._checkpoint, self._saved = checkpoint, cast(FitPart, checkpoint.record.fit)
-            dataset_ops.reshuffle([given.get("x")], random.Random(checkpoint.record.token))
+            if backends.of(self._model) == "tensorflow":  # The others read all their data again, in its old order.
+                dataset_ops.reshuffle([given.get("x")], random.Random(checkpoint.record.token))
         self._become(FitState.STARTING if checkpoint else FitState.TRAINING)
 
     def _claim(self) -> None:
@@ -205,7 +216,10 @@ class FitRecovery:
             # A generator that the data draws from is where it should be, give or take the batches that are read ahead.
             is_over, now = saved.step is None and saved.epochs[-1].is_last, random_state.capture()
             states = self._checkpoint.record.workers[self.call.workers.rank].generators
-            moved = [name for name in states if not is_over and now.get(name) != self._random_state_at_first.get(name)]
+            is_read_ahead = not is_over and self._snapshot.steps.are_traced
+            moved = [
+                name for name in states if is_read_ahead and now.get(name) != self._random_state_at_first.get(name)
+            ]
             random_state.restore({name: each for name, each in states.items() if name not in moved})
             self._snapshot.steps.end_replay(self._checkpoint)
             self._checkpointer.say(self._describe(is_over, any(now[name] != states[name] for name in moved)))
@@ -224,7 +238,11 @@ class FitRecovery:
         first = numbers(steps.training.first_logs)
         comparable = {name: value for name, value in saved.first_logs.items() if not math.isnan(value)}
         is_same = all(math.isclose(first.get(name, value), value, rel_tol=1e-5) for name, value in comparable.items())
-        if is_same and not has_drawn_otherwise and steps.training.source.has_order:
+        if saved.last_batch:
+            has_order = saved.last_batch == steps.training.digest_of_last_batch()
+        else:
+            has_order = not has_drawn_otherwise and steps.training.source.has_order
+        if is_same and has_order:
             return f"{title} resumes after {where}."
         return (
             f"{title} resumes after {where}, at the same position in its data. Not all of its draws have a "

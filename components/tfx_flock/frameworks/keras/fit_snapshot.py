@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import keras
 
-from tfx_flock.frameworks.keras import callback_state, callbacks, random_state, reachable, values, variables
+from tfx_flock import jsonable
+from tfx_flock.frameworks.keras import backends, callback_state, callbacks, random_state, reachable, values, variables
 from tfx_flock.frameworks.keras.answers import Answers
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.fit_steps import FitSteps
@@ -18,6 +19,7 @@ from tfx_flock.frameworks.keras.python_state import Comparison, PythonState
 from tfx_flock.frameworks.keras.reachable import Reach
 from tfx_flock.frameworks.keras.sharing import Sharing
 from tfx_flock.frameworks.tensorflow import contents, datasets, graphs
+from tfx_flock.jsonable import JsonObject
 from tfx_flock.recovery.checkpoint import Checkpoint, FitPart, WorkerPart, Writer
 from tfx_flock.recovery.checkpointer import Checkpointer
 from tfx_flock.storage.notes import Epoch
@@ -38,6 +40,7 @@ class FitSnapshot:
         self._callback_list, self._parts = callback_list, variables.parts(fit.model)
         self._callbacks = callback_state.by_name(callback_list, lambda: list(self._parts.values()))
         self._undo, self._comparisons = contextlib.ExitStack(), dict[str, Comparison]()
+        self._epoch_generators: Mapping[str, object] = {}
         self.steps, self.has_begun = FitSteps(fit, call, checkpointer), False
         call.facts.add("which callbacks it has", sorted(self._callbacks))
         for state in self._callbacks.values():
@@ -52,6 +55,10 @@ class FitSnapshot:
             self._undo.callback(self.steps.detach)
             yield
 
+    def after_epoch_begin(self) -> None:
+        if not self.steps.are_traced:
+            self._epoch_generators = random_state.capture_quickly()
+
     def before_step(self, function: str) -> None:
         if not self.steps.training.counts.calls:
             found = variables.VariableIndex().add({"model": self._model})
@@ -60,6 +67,7 @@ class FitSnapshot:
         (self.steps.training if function == "train_function" else self.steps.validation).expect()
 
     def after_first_step(self) -> None:
+        backends.attach_state(self._model)
         data = [self._fit.arguments.get(name) for name in ("x", "validation_data")]
         self._parts = variables.parts(self._model)
         self._python = PythonState(self._reach)
@@ -74,6 +82,7 @@ class FitSnapshot:
     def obstacle(self) -> str | None:
         """State that cannot be saved. Call it before each save."""
         callbacks.flush(self._callback_list)
+        backends.attach_state(self._model)
         own = self._python.compare()
         self._comparisons = {name: state.python.compare() for name, state in self._callbacks.items()}
         lost = [each for name, state in self._callbacks.items() for each in state.unsavable(self._comparisons[name])]
@@ -108,6 +117,8 @@ class FitSnapshot:
                 model_changes=self._comparisons[_MODEL].encode(writer.put),
                 answer=self._answers.save(outputs, writer),
                 position=steps.position(positions, writer),
+                epoch_generators=cast(JsonObject, jsonable.plain(self._epoch_generators)),
+                last_batch=steps.training.digest_of_last_batch(),
             )
 
         steps.add_facts()
@@ -119,6 +130,7 @@ class FitSnapshot:
 
     def load(self, checkpoint: Checkpoint) -> None:
         """All but the random generators and the place in the data."""
+        backends.attach_state(self._model)
         checkpointer, saved = self._checkpointer, cast(FitPart, checkpoint.record.fit)
         lost = self._python.restore(saved.model_changes, checkpoint.get)
         variables.set_attributes(self._model, checkpoint.record.workers[self._call.workers.rank].attributes)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import cast
 
-from tfx_flock.frameworks.keras import values
+from tfx_flock.frameworks.keras import backends, values
+from tfx_flock.frameworks.keras.array_step import ArrayStep
 from tfx_flock.frameworks.keras.calls import Call
 from tfx_flock.frameworks.keras.counted_step import CountedStep
 from tfx_flock.frameworks.keras.fits import Fit
@@ -26,8 +27,10 @@ class FitSteps:
         self.way: Way | None = None
         training = Source(given.get("x"), given.get("shuffle", True), given.get("steps_per_epoch"))
         validation = Source(given.get("validation_data"), False, given.get("validation_steps"))
-        self.training = CountedStep(fit, "train_function", training, checkpointer.is_resuming, self._on_reread)
-        self.validation = CountedStep(fit, "test_function", validation, checkpointer.is_resuming, self._on_reread)
+        self.are_traced = backends.of(fit.model) == "tensorflow"
+        kind = CountedStep if self.are_traced else ArrayStep
+        self.training = kind(fit, "train_function", training, checkpointer.is_resuming, self._on_reread)
+        self.validation = kind(fit, "test_function", validation, checkpointer.is_resuming, self._on_reread)
 
     def detach(self) -> None:
         self.training.detach()
@@ -54,6 +57,8 @@ class FitSteps:
 
     def positions(self, is_between_epochs: bool) -> list[bytes]:
         """A checkpoint of each worker's iterator, or none. Every worker must call it at the same point."""
+        if not self.are_traced:
+            return []
         workers, source = self._call.workers, self.training.source
         own = source.capture(self.training.iterator, is_between_epochs, positions.MAX_BYTES // workers.size) or b""
         return workers.all_gather_bytes(own) if all(workers.all_gather(bool, bool(own))) else []
@@ -68,7 +73,7 @@ class FitSteps:
         saved = cast(FitPart, checkpoint.record.fit)
         self.way = Way[self._call.workers.broadcast(str, lambda: self._choose(saved).name)]
         self.training.replay(saved.training, self.way, values.decode(saved.last_logs, checkpoint.get))
-        self.validation.replay(saved.validation, self.validation.source.way())
+        self.validation.replay(saved.validation, self.validation.source.way() if self.are_traced else self.way)
 
     def end_replay(self, checkpoint: Checkpoint) -> None:
         position = cast(FitPart, checkpoint.record.fit).position
@@ -83,6 +88,8 @@ class FitSteps:
 
     def _choose(self, saved: FitPart) -> Way:
         source = self.training.source
+        if not self.are_traced:
+            return Way.READ_ALL
         if saved.position and saved.position.sources == self._surroundings():
             return Way.RESTORE
         if source.has_order and source.can_start_afresh and self.rereading.is_too_slow:

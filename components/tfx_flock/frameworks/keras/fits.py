@@ -89,7 +89,7 @@ def are_concurrent() -> bool:
 
 
 def in_keras(patches: table.Patches, handle: Handler) -> Patch:
-    if keras.backend.backend() != "tensorflow":
+    if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         raise NotImplementedError(f"Keras runs on {keras.backend.backend()}")
     return _intercepting(keras, patches, handle)
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from tfx_flock.frameworks.keras import reachable, values
 from tfx_flock.frameworks.keras.reachable import Kind, Reach, Slot
+from tfx_flock.frameworks.torch import tensors
 from tfx_flock.jsonable import Json
 from tfx_flock.recovery.checkpoint import Change
 
@@ -145,20 +146,20 @@ def _set(reach: Reach, key: _Key, content: object, is_in_place: bool) -> None:
             present.bit_generator.state = content
         else:
             getattr(present, "setstate" if isinstance(present, random.Random) else "set_state")(content)
-    elif (value := _refilled(present, content) if is_in_place else content) is not present or slot is None:
+    elif (value := refilled(present, content) if is_in_place else content) is not present or slot is None:
         assert scope.put, f"{'.'.join(key)} cannot be set"
         scope.put(key[1], value)
 
 
-def _refilled(present: object, value: object) -> object:
+def refilled(present: object, value: object) -> object:
     """`present` with the contents of `value`, or else `value`."""
     if isinstance(present, list) and isinstance(value, list):
-        present[:] = [_refilled(old, new) for old, new in zip(present, value, strict=False)] + value[len(present) :]
+        present[:] = [refilled(old, new) for old, new in zip(present, value, strict=False)] + value[len(present) :]
     elif isinstance(present, tuple) and isinstance(value, tuple) and len(present) == len(value):
-        parts = tuple(map(_refilled, present, value))
+        parts = tuple(map(refilled, present, value))
         return present if all(old is new for old, new in zip(present, parts, strict=True)) else parts
     elif isinstance(present, dict) and isinstance(value, dict):
-        items = [(key, _refilled(present.get(key), item)) for key, item in value.items()]
+        items = [(key, refilled(present.get(key), item)) for key, item in value.items()]
         present.clear()
         for key, item in items:
             present[key] = item
@@ -170,6 +171,8 @@ def _refilled(present: object, value: object) -> object:
         present.extend(value)
     elif isinstance(present, np.ndarray) and isinstance(value, np.ndarray) and _can_hold(present, value):
         present[...] = value
+    elif tensors.is_array(present) and tensors.is_array(value):
+        return tensors.refill(present, value)
     else:
         return value
     return present

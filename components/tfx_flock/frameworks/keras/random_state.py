@@ -18,10 +18,11 @@ import tensorflow as tf
 
 from tfx_flock import jsonable
 from tfx_flock.compat.names import Keras3, Seeds, State, Tracing
-from tfx_flock.compat.patching import Patch, together, wrapping
+from tfx_flock.compat.patching import Patch, on_import, together, wrapping
 from tfx_flock.compat.table import Patches
 from tfx_flock.frameworks.tensorflow import dataset_ops
 from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import ReplicaStep
+from tfx_flock.frameworks.torch import generators as torch_generators
 from tfx_flock.jsonable import Json, JsonObject
 
 _KERAS = "global_seed_generator"
@@ -44,8 +45,8 @@ def capture_quickly() -> Mapping[str, object]:
     with contextlib.suppress(ValueError):
         found["numpy"] = np.random.get_state()
     if Keras3.get_global.exists() and (generator := Keras3.get_global.get()(_KERAS)):
-        found["keras"] = np.asarray(generator.state)
-    return found
+        found["keras"] = keras.ops.convert_to_numpy(generator.state.value)
+    return found | torch_generators.capture()
 
 
 def restore(saved: Mapping[str, Json]) -> None:
@@ -59,6 +60,7 @@ def restore(saved: Mapping[str, Json]) -> None:
         if not Keras3.get_global.get()(_KERAS):
             Keras3.set_global.get()(_KERAS, keras.random.SeedGenerator(0))
         Keras3.get_global.get()(_KERAS).state.assign(saved["keras"])
+    torch_generators.restore(saved)
 
 
 def move_op_seeds() -> None:
@@ -73,6 +75,12 @@ def seed_unseeded(text: str) -> None:
     np.random.seed(random.getrandbits(32))
     _for_unseeded.seed(f"{text} for the unseeded")
     _seeded_by_user.clear()
+    torch_generators.seed(_seed_for_torch())
+
+
+def _seed_for_torch() -> int:
+    """It takes no draw, so the others are the same whether or not PyTorch is in use."""
+    return hash(_for_unseeded.getstate()[1]) % 2**63
 
 
 def draw_apart(rank: int) -> random.Random:
@@ -83,6 +91,12 @@ def draw_apart(rank: int) -> random.Random:
             module.seed(own.getrandbits(32))
             _seeded_by_user.discard(module)
     return own
+
+
+def draw_all_apart(rank: int) -> None:
+    """As `draw_apart`, also for PyTorch and for the generators that are yet to be made."""
+    _for_unseeded.seed(draw_apart(rank).random())
+    torch_generators.seed_unless_users(_seed_for_torch())
 
 
 def _noting_seeds(seeded: set[object]) -> Patch:
@@ -107,6 +121,7 @@ def drawing_alike(shared: str, own: str) -> Iterator[None]:
     if np.random not in seeded:
         np.random.seed(_for_unseeded.getrandbits(32))
     _seeded_by_user.intersection_update(seeded)
+    torch_generators.seed_unless_users(_seed_for_torch())
     dataset_ops.reshuffle(None, _for_unseeded)
 
 
@@ -131,9 +146,13 @@ def seeding_unseeded(_patches: Patches) -> Iterator[None]:
     def fresh_state(_original: object, shape: list[int], dtype: tf.DType = tf.int64) -> tf.Tensor:
         return tf.constant([_for_unseeded.getrandbits(31) for _ in range(math.prod(shape))], dtype, shape)
 
+    def seed_torch(_torch: object) -> Patch:
+        torch_generators.seed(_seed_for_torch())
+        return contextlib.nullcontext()
+
     ops = (Tracing.uniform, Tracing.uniform_int, Tracing.normal, Tracing.truncated_normal, Tracing.shuffle)
     generators = (Tracing.fresh_state.wrapping(fresh_state), wrapping(np.random, "default_rng", default_rng))
-    others = (dataset_ops.install(_for_unseeded), _noting_seeds(_seeded_by_user))
+    others = (dataset_ops.install(_for_unseeded), _noting_seeds(_seeded_by_user), on_import("torch", seed_torch))
     with together(*(op.wrapping(draw) for op in ops), *generators, *others):
         yield
 
@@ -145,8 +164,8 @@ def shifted(_patches: Patches, number: int) -> Iterator[None]:
     def shift(seed: object) -> object:
         return (int(cast(int, seed)) + number * _SEED_GAP) % 2**31 if isinstance(seed, int | np.integer) else seed
 
-    def seed_shifted(seed_at: int, original: Callable[..., None], *args: object, **kwargs: object) -> None:
-        original(
+    def seed_shifted(seed_at: int, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+        return original(
             *map(shift, args[:seed_at]),
             *args[seed_at:],
             **{name: shift(each) if name in ("a", "seed") else each for name, each in kwargs.items()},
@@ -166,6 +185,7 @@ def shifted(_patches: Patches, number: int) -> Iterator[None]:
             wrapping(np.random, "seed", functools.partial(seed_shifted, 1)),
             Tracing.set_seed.wrapping(functools.partial(seed_shifted, 2)),
             Seeds.python_random.patched(in_tf_keras),
+            on_import("torch", lambda torch: wrapping(torch, "manual_seed", functools.partial(seed_shifted, 1))),
         ):
             tf.random.set_seed(before)
             yield

@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from tfx_flock.compat.names import Datasets
 from tfx_flock.frameworks.keras import callbacks, values, variables
+from tfx_flock.frameworks.torch import modules
 
 MAX_SCOPES = 20_000
 _MAX_ITEMS = 2_000
@@ -30,6 +31,7 @@ _REPORTERS = {
 }
 """Their objects lead out of the process, to files, threads and dashboards. A new process makes its own."""
 _FRAMEWORKS = {"keras", "keras_tuner", "tensorflow", "tensorflow_transform", "tf_keras", "tfx", "tfx_bsl", "tfx_flock"}
+_FRAMEWORKS |= {"jax", "jaxlib"}
 _KERAS_KEEPS = ("name", "built", "history", "input_spec", "inputs", "outputs")
 _KERAS_ENDINGS = ("_function", "_names", "stop_training", "stop_evaluating", "stop_predicting")
 
@@ -156,7 +158,7 @@ def _of_object(value: object) -> Scope:
     if isinstance(value, callbacks.ANY):
         items = callbacks.attributes(value)
     elif variables.is_holder(value):
-        items = _not_kept_by_keras(value)
+        items = _not_kept_by_keras(value) | modules.parts_unknown_to_keras(value)
     elif hasattr(value, "__dict__") or is_users:
         slots = (name for kind in type(value).__mro__ for name, each in vars(kind).items() if _is_slot(each))
         items = {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
@@ -167,7 +169,8 @@ def _of_object(value: object) -> Scope:
     if is_users:
         items = {**items, "class": type(value)}
     # Another library's object may have state that its attributes do not show.
-    can_be_set = is_users or _library_of(value) in ("types", "argparse", *_FRAMEWORKS)
+    is_of_torch = _library_of(value) == "torch" and hasattr(value, "load_state_dict")
+    can_be_set = is_users or is_of_torch or _library_of(value) in ("types", "argparse", *_FRAMEWORKS)
     return Scope(items, functools.partial(_set_attribute, value) if can_be_set else None, lambda key: (id(value), key))
 
 

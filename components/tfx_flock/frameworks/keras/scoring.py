@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tfx_flock.frameworks.keras import side_effects, variables
+from tfx_flock.frameworks.keras import backends, python_state, reachable, side_effects, variables
 from tfx_flock.frameworks.tensorflow import datasets, tracing
 
 _DEFAULT_BATCH_SIZE = 32
@@ -80,12 +80,16 @@ class Scorer:
     def _undone(self) -> Iterator[None]:
         """It has a step of its own, since a seeded op keeps its state in the step that holds it."""
         model, own = self._model, vars(self._model)
+        backends.attach_state(model)
         found = variables.VariableIndex().add({"model": model})
         found.add_used("training", getattr(own["train_function"], "state", tracing.StepState()))
         replaced = {name: own[name] for name in ("test_function", "history") if name in own}
         own["test_function"] = self._step
+        in_python: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if backends.of(model) == "torch":  # It runs the model's Python code for every batch.
+            in_python = python_state.undone(lambda: reachable.of_parts(variables.parts(model)))
         try:
-            with side_effects.undone(model, found.variables.values(), self._arguments.get("x")):
+            with in_python, side_effects.undone(model, found.variables.values(), self._arguments.get("x")):
                 yield
         finally:
             self._step = own["test_function"]

@@ -25,7 +25,7 @@ class Sharing:
         self.reaches, self.other_fits = reaches, list[Sharing]()
         captured = [variable for each in data for variable in datasets.variables_of(each)]
         index = variables.VariableIndex().add({"captured": captured, **self.of_data().holders()})
-        self._read = {id(each.copies[0].handle): zlib.crc32(each.read()) for each in index.variables.values()}
+        self._read = {each.key: zlib.crc32(each.read()) for each in index.variables.values()}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -43,7 +43,7 @@ class Sharing:
 
     def obstacle(self, comparisons: Collection[Comparison], found: variables.VariableIndex) -> str | None:
         for path, each in found.variables.items() if self._read else ():
-            first = self._read.get(id(each.copies[0].handle))
+            first = self._read.get(each.key)
             if first is not None and first != zlib.crc32(each.read()):
                 return f"its data reads the variable {path}, which changes as it trains"
         for key, slot in (each for comparison in comparisons for each in comparison.now.slots.items()):

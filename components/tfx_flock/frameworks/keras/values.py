@@ -1,4 +1,4 @@
-"""Plain Python and NumPy values as JSON, with their types, so that nothing stored is ever unpickled."""
+"""Plain Python values and arrays as JSON, with their types, so that nothing stored is ever unpickled."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from tfx_flock import jsonable
+from tfx_flock.frameworks.jax import arrays as jax_arrays
+from tfx_flock.frameworks.torch import tensors as torch_tensors
 from tfx_flock.jsonable import Json
 
 Put = Callable[[memoryview], str]
@@ -31,6 +33,7 @@ _MAPPINGS: dict[str, Callable[[], dict[Any, Any]]] = {
 _TRACKING = ("keras", "tensorflow")
 """Their lists and dicts stand in for plain ones that were given to a layer."""
 _INLINE_BYTES = 1024
+_OTHER_ARRAYS = {"jax": jax_arrays, "torch": torch_tensors}
 
 
 class NotPlain(Exception):
@@ -56,11 +59,17 @@ def _encode(value: object, put: Put) -> Json:
     if isinstance(value, list | tuple | set | frozenset) and (name := _name_of(value)) in _CONTAINERS:
         return [name, [_encode(item, put) for item in value]]
     if isinstance(value, dict) and (name := _name_of(value)) in _MAPPINGS:
+        if any(map(torch_tensors.is_array, value)):  # As in an optimizer's state. A copy would be another key.
+            raise NotPlain
         return [name, [_encode(item, put) for item in list(value.items())]]
     if kind in (bytes, PosixPath, datetime.datetime, datetime.timedelta):
         return [kind.__name__, _as_text(value)]
     if isinstance(value, deque):
         return ["deque", [_encode(item, put) for item in value], value.maxlen]
+    for library, arrays in _OTHER_ARRAYS.items():
+        if arrays.is_array(value):
+            about, data = arrays.to_bytes(value)
+            return [library, about, *_stored(data, put)]
     is_tensor = isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value) and value.dtype.is_numpy_compatible
     if not (is_tensor or kind is np.ndarray or isinstance(value, np.generic)):
         raise NotPlain
@@ -70,8 +79,12 @@ def _encode(value: object, put: Put) -> Json:
     data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     form = "tensor" if is_tensor else "array" if kind is np.ndarray else "scalar"
     dtype = array.dtype.name if array.dtype.kind == "V" else array.dtype.str  # bfloat16 has only a name.
+    return [form, dtype, list(array.shape), *_stored(data, put)]
+
+
+def _stored(data: memoryview, put: Put) -> tuple[bool, str]:
     is_small = data.nbytes <= _INLINE_BYTES
-    return [form, dtype, list(array.shape), is_small, _inline(data) if is_small else put(data)]
+    return is_small, _inline(data) if is_small else put(data)
 
 
 def _name_of(container: object) -> str:
@@ -89,8 +102,13 @@ def _as_text(value: object) -> str:
     return value.hex() if isinstance(value, bytes) else str(value)
 
 
-def decode(encoded: Json, get: Get) -> object:
+def decode(encoded: Json, get: Get, like: object = None) -> object:
+    """An array of JAX's is placed on the devices as `like` is."""
     match encoded:
+        case [str(library), dict(about), bool(is_small), str(content)]:
+            return _OTHER_ARRAYS[library].from_bytes(
+                about, base64.b64decode(content) if is_small else get(content), like
+            )
         case ["bytes", str(text)]:
             return bytes.fromhex(text)
         case ["PosixPath", str(text)]:

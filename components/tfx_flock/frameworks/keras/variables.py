@@ -1,4 +1,4 @@
-"""Finds the variables that a model, an optimizer or a callback holds, in either Keras, and reads and sets them."""
+"""Finds the variables that a model, an optimizer or a callback holds, in either Keras."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import IO
 
 import keras
 import keras_tuner
@@ -18,6 +17,7 @@ import tf_keras
 
 import tfx_flock
 from tfx_flock.compat.names import Keras3, State, TfKeras
+from tfx_flock.frameworks.keras.variable import METRICS, Variable
 from tfx_flock.frameworks.tensorflow.tracing import StepState
 from tfx_flock.recovery.checkpoint import LayerAttributes
 
@@ -28,10 +28,9 @@ _OPTIMIZERS = (
     _LEGACY_OPTIMIZER,
     tf_keras.mixed_precision.LossScaleOptimizer,
 )
-_METRICS = (keras.Metric, tf_keras.metrics.Metric)
 _PUBLIC_HOLDERS = (
     *_OPTIMIZERS,
-    *_METRICS,
+    *METRICS,
     tf.Module,
     tf.random.Generator,
     keras.Layer,
@@ -42,102 +41,6 @@ _PUBLIC_HOLDERS = (
 VARIABLES = (tf.Variable, keras.Variable)
 _LIBRARY_FOLDERS = (*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.__file__))
 _OUR_FOLDER = os.path.dirname(tfx_flock.__file__) + os.sep
-_SMALL_BYTES, _PART_BYTES = 2**20, 2**23
-
-
-@dataclass(frozen=True)
-class Variable:
-    """A variable of TensorFlow or of either Keras, with or without a strategy, which can be read and set as bytes."""
-
-    given: tf.Variable
-    """As user code holds it."""
-    copies: list[tf.Variable]
-    """One for each of this worker's devices."""
-    is_per_replica: bool
-    """Whether the copies differ, as a metric's totals do."""
-    holder: object = None
-    """The innermost optimizer or metric on the way to it."""
-
-    @classmethod
-    def of(cls, given: tf.Variable, holder: object = None) -> Variable:
-        value = given.value if isinstance(given, keras.Variable) else given
-        value = State.uncast.of(value) if isinstance(value, State.autocast.get()) else value
-        while isinstance(value, State.aggregating.get() | State.caching.get()):
-            value = State.on_server.of(value)
-        value = State.value_container.get()(value)
-        if isinstance(value, tf.distribute.DistributedValues):
-            return cls(given, list(value.values), value.synchronization == tf.VariableSynchronization.ON_READ, holder)
-        return cls(given, [value], False, holder)
-
-    @property
-    def signature(self) -> str:
-        first, count = self.copies[0], len(self.copies) if self.is_per_replica else 1
-        return f"{count} {first.dtype.name}{first.shape}"
-
-    @property
-    def is_in_metric(self) -> bool:
-        return is_metric(self.holder)
-
-    def value(self, copy: int = 0) -> tf.Tensor:
-        """On a CPU these are the variable's own bytes, not a copy of them."""
-        if self._is_large:
-            _stop_copying_on_read(self.copies[copy])
-        return self.copies[copy].read_value()
-
-    def read(self, copy: int = 0) -> memoryview:
-        if not self._has_fixed_size:
-            return memoryview(tf.io.serialize_tensor(self.value(copy)).numpy())
-        return memoryview(np.ascontiguousarray(self.value(copy)).reshape(-1).view(np.uint8))
-
-    def write(self, data: IO[bytes], copy: int | None = None) -> None:
-        first, targets = self.copies[0], self.copies if copy is None else [self.copies[copy]]
-        if self._is_large:
-            self._write_in_parts(data, targets)
-            return
-        if self._has_fixed_size:
-            value = np.frombuffer(data.read(), first.dtype.as_numpy_dtype).reshape(first.shape)
-        else:
-            value = tf.io.parse_tensor(data.read(), first.dtype)
-        for target in targets:
-            with tf.device(target.device):
-                target.assign(value, read_value=False)
-
-    @property
-    def is_small(self) -> bool:
-        return not self._has_fixed_size or self._bytes <= _SMALL_BYTES
-
-    @property
-    def _has_fixed_size(self) -> bool:
-        return bool(self.copies[0].dtype != tf.string and self.copies[0].shape.is_fully_defined())
-
-    @property
-    def _bytes(self) -> int:
-        return int(self.copies[0].shape.num_elements() * self.copies[0].dtype.size)
-
-    @property
-    def _is_large(self) -> bool:
-        return self._has_fixed_size and self._bytes > 2 * _PART_BYTES
-
-    def _write_in_parts(self, data: IO[bytes], targets: Sequence[tf.Variable]) -> None:
-        """In place, so that a large table is never in memory twice."""
-        (length, *row_shape), dtype = self.copies[0].shape, self.copies[0].dtype.as_numpy_dtype
-        row_bytes = self._bytes // length
-        count = _PART_BYTES // row_bytes + 1
-        for start in range(0, length, count):
-            rows = np.frombuffer(data.read(count * row_bytes), dtype).reshape(-1, *row_shape)
-            for target in targets:
-                with tf.device(target.device):
-                    tf.raw_ops.ResourceStridedSliceAssign(
-                        ref=target.handle, begin=[start], end=[min(start + count, length)], strides=[1], value=rows
-                    )
-        for target in targets:
-            _stop_copying_on_read(target)
-
-
-def _stop_copying_on_read(variable: tf.Variable) -> None:
-    """TensorFlow copies a variable for each read once it has had a sparse update, until the next such update."""
-    with tf.device(variable.device):
-        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
 
 
 @dataclass
@@ -163,15 +66,15 @@ class VariableIndex:
                     self._seen[id(thing)] = thing
                     if isinstance(thing, _OPTIMIZERS):
                         self.optimizers[path] = thing
-                    holder = thing if isinstance(thing, (*_OPTIMIZERS, *_METRICS)) else holder
+                    holder = thing if isinstance(thing, (*_OPTIMIZERS, *METRICS)) else holder
                     further = is_holder(thing) or (may_be_users and isinstance(thing, list | tuple | dict))
                     queue += ((f"{path}.{name}", part, holder, further) for name, part in _parts(thing, may_be_users))
         return self
 
     def leave_out(self, given: object) -> VariableIndex:
         if isinstance(given, VARIABLES):
-            first = Variable.of(given).copies[0]
-            self._seen[id(first.handle)] = first
+            variable = Variable.of(given)
+            self._seen[variable.key] = variable
         return self
 
     def add_used(self, step: str, state: StepState) -> None:
@@ -182,8 +85,8 @@ class VariableIndex:
             self._add_variable(f"{step}.{len(self.variables) - known}", variable)
 
     def _add_variable(self, path: str, variable: Variable) -> None:
-        if (first := variable.copies[0]) is not None and id(first.handle) not in self._seen:
-            self._seen[id(first.handle)], self.variables[path] = first, variable
+        if variable.copies[0] is not None and variable.key not in self._seen:
+            self._seen[variable.key] = self.variables[path] = variable
 
     def trained_by(self, optimizer: keras.Optimizer) -> list[str]:
         """The paths of the variables that it has been built for, in its order."""
@@ -239,7 +142,7 @@ def is_holder(thing: object) -> bool:
 
 
 def is_metric(thing: object) -> bool:
-    return isinstance(thing, _METRICS)
+    return isinstance(thing, METRICS)
 
 
 def is_or_holds_variables(thing: object) -> bool:

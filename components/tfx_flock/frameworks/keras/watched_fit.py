@@ -88,6 +88,7 @@ class WatchedFit:
             self.recovery.replay_epoch_begin(epoch, lambda: original(epoch, logs))
         else:
             original(epoch, logs)
+        self.recovery.after_epoch_begin(epoch)
 
     def _before_step(self, function: str, original: Hook, *args: object, **kwargs: object) -> None:
         activity.beat()

@@ -16,6 +16,7 @@ import tf_keras
 from tfx_flock import jsonable
 from tfx_flock.errors import DataError
 from tfx_flock.frameworks.keras import variables
+from tfx_flock.frameworks.keras.variable import Variable
 
 _OURS = "tfx_flock"
 
@@ -75,23 +76,23 @@ def _vocabulary(layer: keras.Layer) -> list[object]:
     return jsonable.plain(list(layer.get_vocabulary()))
 
 
-def _own_weights(model: keras.Model) -> list[variables.Variable]:
+def _own_weights(model: keras.Model) -> list[Variable]:
     in_metrics = {id(each.copies[0]) for each in _found(model).values() if each.is_in_metric}
     unique = {id(weight.copies[0]): weight for weight in variables.weights(model)}
     return [weight for key, weight in unique.items() if key not in in_metrics]
 
 
-def _others(model: keras.Model) -> dict[str, variables.Variable]:
+def _others(model: keras.Model) -> dict[str, Variable]:
     """Such as a `tf.Module`'s. Counters and seeds are whole numbers, and no part of what a model has learnt."""
     known = {id(weight.copies[0]) for weight in variables.weights(model)}
     return {
         path: each
         for path, each in _found(model).items()
-        if id(each.copies[0]) not in known and each.holder is None and each.copies[0].dtype.is_floating
+        if id(each.copies[0]) not in known and each.holder is None and each.dtype.is_floating
     }
 
 
-def _found(model: keras.Model) -> dict[str, variables.Variable]:
+def _found(model: keras.Model) -> dict[str, Variable]:
     with _without_training_state(model):
         return variables.VariableIndex().add({"model": model}).variables
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tfx_flock.cluster import Cluster
+from tfx_flock.frameworks.placement import Placement
 
 # How TensorFlow words an error that began on another machine.
 _PEER_PHRASES = ("coordination service", "Coordination service", "/job:", "ollective")
@@ -12,7 +13,11 @@ _PEER_ERRORS = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineE
 class TensorFlow:
     """The `Framework` for `tf.distribute`."""
 
-    def environment(self, cluster: Cluster) -> dict[str, str | None]:
+    variables = ("TF_CONFIG",)
+
+    def environment(self, cluster: Cluster, placement: Placement | None) -> dict[str, str | None]:
+        if placement and placement.shares_workers:  # Its cluster has one process for each worker.
+            return {"TF_CONFIG": None}
         # Without this, the chief would never hear that a parameter server is gone.
         for_servers = {"GRPC_FAIL_FAST": "use_caller"} if "ps" in cluster.addresses else {}
         return {"TF_CONFIG": cluster.tf_config() if cluster.size > 1 else None, **for_servers}

@@ -55,8 +55,10 @@ class ContentDigest:
 
 def digest_of_batch(batch: object) -> str:
     """Here the order counts."""
-    tensors = filter(graphs.has_values, tf.nest.flatten(batch, expand_composites=True))
-    return hashlib.sha256(b"".join(tf.io.serialize_tensor(each).numpy() for each in tensors)).hexdigest()[:8]
+    parts = tf.nest.flatten(batch, expand_composites=True)
+    tensors = [tf.io.serialize_tensor(each).numpy() for each in parts if tf.is_tensor(each) and graphs.has_values(each)]
+    arrays = [each.tobytes() for each in parts if isinstance(each, np.ndarray) and not each.dtype.hasobject]
+    return hashlib.sha256(b"".join([*tensors, *arrays])).hexdigest()[:8]
 
 
 def of_arrays(arrays: Sequence[object]) -> str:

@@ -19,6 +19,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework import tensor_pb2
 
+from tfx_flock.frameworks.torch import tensors as torch_tensors
 from tfx_flock.recovery import fingerprint
 
 STAND_IN = "tfx_flock_stand_in"
@@ -126,6 +127,8 @@ def has_values(tensor: object) -> bool:
 
 def to_array(value: object) -> np.ndarray:
     """With no copy where possible. NumPy cannot take a scalar tensor of bfloat16 as it is."""
+    if torch_tensors.is_array(value):
+        return torch_tensors.to_numpy(value)
     return np.asarray(value.numpy() if isinstance(value, tf.Tensor) and not value.shape.rank else value)
 
 

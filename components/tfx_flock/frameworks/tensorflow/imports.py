@@ -9,6 +9,7 @@ import os
 import sys
 
 _VARIABLE = "TFX_FLOCK_KERAS"
+_BACKEND = "TFX_FLOCK_KERAS_BACKEND"
 _LEGACY = "TF_USE_LEGACY_KERAS"
 _GCS_RETRIES = 62
 
@@ -21,7 +22,10 @@ def keras_of_tensorflow() -> str:
 
 
 def keras_environment() -> dict[str, str]:
-    return {_VARIABLE: keras_of_tensorflow()}
+    import keras
+
+    backend = keras.backend.backend()
+    return {_VARIABLE: keras_of_tensorflow(), **({} if backend == "tensorflow" else {_BACKEND: backend})}
 
 
 @functools.cache
@@ -31,6 +35,8 @@ def preload() -> None:
         os.environ.pop(_LEGACY, None)
         if os.environ[_VARIABLE] == "tf_keras":
             os.environ[_LEGACY] = "1"
+    if _BACKEND in os.environ:
+        os.environ.setdefault("KERAS_BACKEND", os.environ[_BACKEND])
     # TensorFlow reads this as it is imported. With 32 s between tries, user code too waits out a long outage.
     os.environ.setdefault("GCS_RETRY_CONFIG_MAX_RETRIES", str(_GCS_RETRIES))
     # Collections during these imports find nothing, and take a third of the time.

@@ -23,11 +23,16 @@ def is_built_for_gpus() -> bool:
     return bool(tf.test.is_built_with_cuda())
 
 
+def has_started() -> bool:
+    """Whether it has run an op."""
+    return bool(State.context.exists() and Runtime.has_started.of(State.context.get()(), False))
+
+
 def holds_gpu_memory() -> bool:
     """It does not start TensorFlow."""
     import tensorflow as tf
 
-    if not (State.context.exists() and Runtime.has_started.of(State.context.get()(), False)):
+    if not has_started():
         return False
     return any(
         not (tf.config.get_logical_device_configuration(gpu) or tf.config.experimental.get_memory_growth(gpu))

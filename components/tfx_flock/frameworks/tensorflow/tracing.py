@@ -105,7 +105,7 @@ def watching(step: object, strategy: tf.distribute.Strategy, is_resuming: bool) 
     return _in_this_thread(_Watch(state_of(step), strategy, is_resuming))
 
 
-def paused(strategy: tf.distribute.Strategy) -> Patch:
+def paused(strategy: tf.distribute.Strategy | None) -> Patch:
     """For a trace or a call that is no part of training."""
     return _in_this_thread(_Watch(strategy=strategy, is_paused=True))
 

@@ -37,8 +37,11 @@ def must_be_exact() -> bool:
 
 def install(patches: table.Patches) -> None:
     """Raises ConfigError if it cannot, unless the user has switched it off."""
+    import keras
+
     if patches.install(table.DATA_PARALLEL):
-        patches.install(table.DATA_PARALLEL_KERAS)
+        if keras.backend.backend() == "tensorflow":
+            patches.install(table.DATA_PARALLEL_KERAS)
     elif not patches.is_switched_off(table.DATA_PARALLEL):
         raise ConfigError(
             f"Several workers cannot give one process's result, as {patches.problem(table.DATA_PARALLEL)}. "

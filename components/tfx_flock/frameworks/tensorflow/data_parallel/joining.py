@@ -16,8 +16,10 @@ _KEYS_PER_WORKER = 1000
 
 
 @contextlib.contextmanager
-def install(_patches: Patches, on_joined: Callable[[], None], on_step: Callable[[], None]) -> Iterator[None]:
-    """Joins the cluster in `TF_CONFIG` just before this process's first op.
+def install(
+    _patches: Patches, is_wanted: Callable[[], bool], on_joined: Callable[[], None], on_step: Callable[[], None]
+) -> Iterator[None]:
+    """Joins the cluster in `TF_CONFIG` just before this process's first op, if that `is_wanted` by then.
 
     Any sooner, and user code could no longer configure its devices and threads.
     `on_step` hears of each function that runs under a multi-worker strategy.
@@ -25,7 +27,7 @@ def install(_patches: Patches, on_joined: Callable[[], None], on_step: Callable[
 
     def start(original: Callable[..., None], runtime: object) -> None:
         until_first_op.close()
-        if not Runtime.has_started.of(runtime) and not Runtime.leader.of(runtime):
+        if is_wanted() and not Runtime.has_started.of(runtime) and not Runtime.leader.of(runtime):
             with Runtime.eager_mode.get()():
                 strategy = tf.distribute.MultiWorkerMirroredStrategy()
             # Code that makes no such strategy should see this machine alone, as it would have.

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 import tensorflow as tf
 
 from tfx_flock.compat.names import DataParallel
-from tfx_flock.frameworks.keras.variables import Variable
+from tfx_flock.frameworks.keras.variable import Variable
 from tfx_flock.frameworks.tensorflow import graphs
 
 _ONLY_READS = re.compile(r"ReadVariableOp|ResourceGather.*|VariableShape")

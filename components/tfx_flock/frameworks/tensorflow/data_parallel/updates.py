@@ -17,6 +17,7 @@ import tensorflow as tf
 from tfx_flock.compat.names import Keras3
 from tfx_flock.compat.patching import Patch, patched, together
 from tfx_flock.frameworks.keras import python_state, reachable, side_effects, variables
+from tfx_flock.frameworks.keras.variable import Variable
 from tfx_flock.frameworks.tensorflow.data_parallel import rehearsal, rows
 from tfx_flock.frameworks.tensorflow.data_parallel.replica_step import Reductions, ReplicaStep
 from tfx_flock.frameworks.tensorflow.data_parallel.rows import Batch, BatchSpec
@@ -94,12 +95,10 @@ class _Rehearsal:
 
     def run(self) -> Effects:
         changed = rehearsal.changed_by(self.graph, self.graph.variables)
-        weights = [
-            each for each in changed if each.dtype.is_floating and not variables.Variable.of(each).is_per_replica
-        ]
+        weights = [each for each in changed if each.dtype.is_floating and not Variable.of(each).is_per_replica]
         with rehearsal.set_back(changed):
             for each in changed:
-                if each.aggregation == tf.VariableAggregation.SUM and variables.Variable.of(each).is_per_replica:
+                if each.aggregation == tf.VariableAggregation.SUM and Variable.of(each).is_per_replica:
                     each.assign(tf.zeros_like(each))  # A metric's totals so far lie on all the replicas.
             before = [each.read_value() for each in weights]
             effects = self._function(self._batch)
@@ -114,7 +113,7 @@ class _Rehearsal:
             step = ReplicaStep.in_thread()
             for gradient, variable in grads_and_vars if step and step.is_first_here else ():
                 if gradient is not None:
-                    name = self._names.get(id(variables.Variable.of(variable).copies[0].handle), variable.name)
+                    name = self._names.get(id(Variable.of(variable).copies[0].handle), variable.name)
                     found[f"{_GRADIENT} {name} ({len(found) + 1})"] = _summary(gradient)
 
         def apply(

@@ -1,0 +1,24 @@
+"""Tells the kinds of state apart that a loop may give."""
+
+from __future__ import annotations
+
+import keras
+import tensorflow as tf
+
+from tfx_flock.frameworks.keras import variables
+from tfx_flock.frameworks.loops import stateful, trees
+
+
+def is_tensorflows(state: object) -> bool:
+    """Whether it holds TensorFlow's variables, whose loops `keras.custom_loops` saves."""
+    return any(map(_holds_tensorflows, (part for _, part in trees.walk(state, ""))))
+
+
+def is_restored_in_place(state: object) -> bool:
+    return stateful.is_stateful(state)
+
+
+def _holds_tensorflows(part: object) -> bool:
+    if isinstance(part, tf.Variable | tf.Module | tf.train.Checkpoint):
+        return True
+    return keras.backend.backend() == "tensorflow" and variables.is_or_holds_variables(part)

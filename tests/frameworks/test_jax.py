@@ -1,0 +1,35 @@
+"""JAX and Orbax in whole steps, beside stock TFX."""
+
+import pytest
+
+from tests.e2e.test_vertex import VERTEX
+from tfx_flock import Replicas
+
+TWO = Replicas(workers=2, checkpoint_interval=0)
+
+
+def test_two_workers_with_sharded_weights_give_one_processs_result_through_a_kill(step, emulator, capfd):
+    (stock := step.stock()).train("jax_loops")
+    step.backend = VERTEX
+    step.train("jax_loops", TWO, joins=True, faults={"1:3": "kill", "0:5": "notice"})
+
+    assert step.result()["loss"] == pytest.approx(stock.result()["loss"], rel=1e-4)
+    assert step.result()["totals"] == pytest.approx(stock.result()["totals"], rel=1e-4)
+    assert [each["step"] for each in step.noted("step") if each["rank"] == 1] == [0, 1, 2, 3, 3, 4, 5, 6, 7]
+    said = capfd.readouterr().err
+    assert "worker-0 was killed by SIGKILL" in said
+    assert "SEPARATE" not in said
+
+
+def test_workers_that_never_join_are_told_how(step, capfd):
+    step.train("jax_loops", TWO)
+    (warning,) = [line for line in capfd.readouterr().err.splitlines() if "SEPARATE MODEL" in line]
+    assert "jax.distributed.initialize()" in warning
+
+
+def test_orbax_gets_back_its_last_whole_checkpoint_and_saves_on_notice(step):
+    (stock := step.stock()).train("orbax_loop")
+    step.train("orbax_loop", faults={"saving 8": "kill", "10": "notice"})
+
+    assert step.result() == stock.result()
+    assert [each["step"] for each in step.noted("step")] == [*range(1, 9), *range(5, 13)]
