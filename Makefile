@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 UV = $(shell command -v uv || echo .tools/uv/bin/uv)
 
-.PHONY: install demo demo-vertex image test test-parity test-examples test-browser test-doctor buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
+.PHONY: install demo demo-vertex image test test-parity test-examples test-browser test-doctor frameworks test-frameworks buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -38,6 +38,15 @@ test-browser: install
 test-doctor: install
 	$(BIN)/pytest -n 2 --dist worksteal tests/doctor
 
+frameworks: .tools/frameworks/installed
+
+# About 8 GB, most of it PyTorch's CUDA libraries.
+.tools/frameworks/installed: pyproject.toml $(wildcard constraints/*.txt) | install
+	VENV=$(@D) TFX_LINE=1.16 scripts/install.sh --requirement tests/frameworks/requirements.txt --constraint constraints/frameworks.txt
+
+test-frameworks: frameworks
+	scripts/test-frameworks.sh $(FRAMEWORKS_OPTIONS)
+
 buckets: install
 	scripts/install-buckets.sh
 
@@ -69,8 +78,9 @@ test-wheel: install
 	$(UV) venv --quiet --python $(BIN)/python $@
 	$(UV) pip install --quiet --python $@/bin/python syne-tune==0.16.0 huggingface_hub
 
-bench: buckets .tools/ray
+bench: buckets frameworks .tools/ray
 	$(BIN)/python -m benchmarks.run
+	.tools/frameworks/bin/python -m benchmarks.run torch_step
 
 chaos: buckets
 	$(BIN)/python -m benchmarks.chaos

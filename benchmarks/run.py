@@ -14,7 +14,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, lost_jobs, measures, preemption, resuming, scaling, step_time
+from benchmarks import buckets, lost_jobs, measures, preemption, resuming, scaling, step_time, torch_step
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -182,6 +182,13 @@ ROWS = {
         )
         for kind in ("seeded", "unseeded")
     ],
+    "torch_step": lambda m: [
+        (title, f"{m[job]:.2f} ms ({m[job] / m['torchrun']:.2f}x)", f"torchrun {m['torchrun']:.2f} ms")
+        for job, title in (
+            ("ours", "Two-worker PyTorch step"),
+            ("saving", "The same, with `save_checkpoint` after every 20 steps"),
+        )
+    ],
     "under_notices": lambda m: [
         (
             "Time to finish, with a notice 15 s after each start",
@@ -203,16 +210,16 @@ def write_row(title, *cells):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(ROWS)} (default: all)")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(ROWS)} (default: all but torch_step)")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(ROWS):
         parser.error(f"unknown measures: {sorted(unknown)}")
     subprocess.Popen = warm.Popen
-    for name in arguments.names or ROWS:
+    for name in arguments.names or (each for each in ROWS if each != "torch_step"):
         measure = next(
             getattr(module, name)
-            for module in (measures, preemption, lost_jobs, buckets, resuming, scaling, step_time)
+            for module in (measures, preemption, lost_jobs, buckets, resuming, scaling, step_time, torch_step)
             if hasattr(module, name)
         )
         samples = [measure() for _ in range(arguments.repeats)]

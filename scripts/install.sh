@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Builds .venv with the newest tested TFX whose wheels install on this machine.
-# TFX_LINE=1.16|1.21 and PYTHON=/path/to/python override the choices.
+# TFX_LINE=1.16|1.21 and PYTHON=/path/to/python override the choices, and VENV the folder.
+# Any arguments go to `uv pip install`.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -56,9 +57,10 @@ version=$("$python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 [[ " ${versions[*]} " == *" $version "* ]] || fail "$python is Python $version, and TFX $line needs ${versions[*]}."
 
 echo "Installing TFX $line on $python"
-is_python .venv/bin/python "$version" || "$uv" venv --quiet --clear --python "$python" .venv
+venv=${VENV:-.venv}
+is_python "$venv/bin/python" "$version" || "$uv" venv --quiet --clear --python "$python" "$venv"
 # Without bytecode, importing TFX takes three times as long.
-"$uv" pip install --quiet --python .venv/bin/python --compile-bytecode \
-  --constraint "constraints/tfx-$line.txt" --editable '.[dev]' ||
+"$uv" pip install --quiet --python "$venv/bin/python" --compile-bytecode \
+  --constraint "constraints/tfx-$line.txt" --editable '.[dev]' "$@" ||
   fail "the packages did not install. If pyfarmhash failed to build, install g++ and Python's headers (python3-dev)."
-touch .venv/installed
+touch "$venv/installed"

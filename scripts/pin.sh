@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Rewrites the two tested sets in constraints/. Needs uv on PATH.
+# Rewrites the tested sets in constraints/. Needs uv on PATH.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,3 +13,8 @@ pin() {
 pin 1.16 --python-version 3.10 --python-platform x86_64-manylinux_2_31
 # One file for Python 3.10 to 3.13, on Linux and macOS.
 pin 1.21 --python-version 3.10 --universal
+
+# What `make test-frameworks` adds to the first of those.
+uv pip compile --quiet pyproject.toml tests/frameworks/requirements.txt --constraint constraints/tfx-1.16.txt \
+  --no-header --no-annotate --python-version 3.10 --python-platform x86_64-manylinux_2_31 |
+  grep --invert-match --line-regexp --fixed-strings --file constraints/tfx-1.16.txt >constraints/frameworks.txt
