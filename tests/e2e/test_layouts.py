@@ -105,7 +105,8 @@ def test_a_peer_that_never_arrives_is_named(step, emulator):
 
 def test_separate_models_get_a_loud_warning(step, capfd):
     step.train("linear", Replicas(workers=2), keras="keras", no_strategy=True)
-    assert "trained 2 SEPARATE MODELS" in capfd.readouterr().err
+    (warning,) = [line for line in capfd.readouterr().err.splitlines() if "SEPARATE MODEL" in line]
+    assert "is under no multi-worker strategy" in warning
 
 
 @pytest.mark.parametrize(("keras", "workers"), [("keras", 2), ("tf_keras", 1), ("tf_keras", 2)])

@@ -1,9 +1,14 @@
 """JAX and Orbax in whole steps, beside stock TFX."""
 
+import jax
 import pytest
+import torch
 
 from tests.e2e.test_vertex import VERTEX
 from tfx_flock import Replicas
+from tfx_flock.cluster import Cluster
+from tfx_flock.frameworks.group import Group
+from tfx_flock.frameworks.placement import Placement
 
 TWO = Replicas(workers=2, checkpoint_interval=0)
 
@@ -33,3 +38,16 @@ def test_orbax_gets_back_its_last_whole_checkpoint_and_saves_on_notice(step):
 
     assert step.result() == stock.result()
     assert [each["step"] for each in step.noted("step")] == [*range(1, 9), *range(5, 13)]
+
+
+def test_the_patches_of_jax_and_pytorch_are_undone(patches):
+    def entries():
+        return jax.distributed.initialize, torch.distributed.init_process_group, torch.distributed.destroy_process_group
+
+    before, said = entries(), []
+    Group(Placement(Cluster(), "127.0.0.1", {}, [1, 1]), said.append).watch(patches)
+    assert not set(entries()) & set(before)
+    patches.close()
+    jax.jit(lambda x: x + 1)(1)
+    torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
+    assert (entries(), said) == (before, [])

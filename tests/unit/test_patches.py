@@ -42,7 +42,7 @@ def test_every_set_suits_the_installed_libraries_and_every_name_belongs_to_one()
 
 
 def test_no_private_name_is_used_outside_compat():
-    """ruff finds those that are written as attributes. The exceptions here are the ends of public names."""
+    """ruff finds those that are written as attributes. The exceptions here are public names, or their ends."""
     source, found = Path(tfx_flock.__file__).parent, []
     for file in source.rglob("*.py"):
         for node in () if file.parent.name == "compat" else ast.walk(ast.parse(file.read_text())):
@@ -55,7 +55,7 @@ def test_no_private_name_is_used_outside_compat():
             )
             if (
                 is_module
-                or (is_name and text not in ("_function", "_step", "_names", "_order"))
+                or (is_name and text not in ("_function", "_step", "_names", "_order", "_fields"))
                 or text == "__internal__"
             ):
                 found.append(f"{file.name}: {text}")
@@ -192,9 +192,9 @@ def changes(before):
 
 def test_each_set_is_undone(patches, monkeypatch):
     monkeypatch.setattr(flags.FlagValues, "mark_as_parsed", lambda _: None)
-    arguments = {"keras": [print], "tf_keras": [print], "late_strategy": [print, print], "fresh_seeds": [1]}
+    arguments = {"keras": [print], "tf_keras": [print], "late_strategy": [print, print, print], "fresh_seeds": [1]}
     arguments |= {"console": [print, "package"], "flags": [{}]}
-    for row in table.TABLE.values():
+    for row in (row for row in table.TABLE.values() if row not in (table.TORCH, table.JAX)):  # See tests/frameworks.
         with patches.applied(row, *arguments.get(row.name, ())):
             pass  # Each imports its own code.
         before = upstream()

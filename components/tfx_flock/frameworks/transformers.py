@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from tfx_flock.recovery.notice import NOTICE
 
 _LAST_PRIORITY = 9731
 """PyTorch cannot order two of its loaders that have the same number."""
-_OF_THIS_PROCESS = ("_runtime", "_per_second", "total_flos", "train_loss")
+_OF_THIS_PROCESS = re.compile(r".*(runtime|per_second)|total_flos|train_loss")
 """They depend on where a run was restarted, and say nothing of its model."""
 
 
@@ -57,7 +58,7 @@ class TransformersCallback(transformers.TrainerCallback):  # type: ignore[misc]
     def on_log(
         self, args: TrainingArguments, state: TrainerState, *_: object, logs: Mapping[str, object], **__: object
     ) -> None:
-        kept = {name: value for name, value in numbers(logs).items() if not name.endswith(_OF_THIS_PROCESS)}
+        kept = {name: value for name, value in numbers(logs).items() if not _OF_THIS_PROCESS.fullmatch(name)}
         session.current().report_metrics(kept, state.global_step, state.max_steps)
 
     def on_evaluate(
@@ -89,7 +90,7 @@ def _accept_numbered_cpus() -> None:
 
 def _scores(logs: Mapping[str, object]) -> dict[str, object]:
     return {
-        name: each for name, each in logs.items() if name.startswith("eval_") and not name.endswith(_OF_THIS_PROCESS)
+        name: each for name, each in logs.items() if name.startswith("eval_") and not _OF_THIS_PROCESS.fullmatch(name)
     }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tfx_flock.frameworks.keras import fits
 from tfx_flock.frameworks.loops.checkpoints import StateLoops
-from tfx_flock.frameworks.session import StepSession
+from tfx_flock.frameworks.step_session import StepSession
 from tfx_flock.processes import activity
 from tfx_flock.recovery.collective import Collective
 from tfx_flock.runtime.program import Context

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 import keras_tuner
 
-from tfx_flock.frameworks.session import StepSession
+from tfx_flock.frameworks.step_session import StepSession
 from tfx_flock.recovery.checkpointer import Checkpointer
 from tfx_flock.tuner import progress
 from tfx_flock.tuner.reporter import Reporter

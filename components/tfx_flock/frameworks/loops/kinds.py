@@ -5,13 +5,19 @@ from __future__ import annotations
 import keras
 import tensorflow as tf
 
+from tfx_flock.frameworks.jax import arrays as jax_arrays
 from tfx_flock.frameworks.keras import variables
 from tfx_flock.frameworks.loops import stateful, trees
 
 
 def is_tensorflows(state: object) -> bool:
     """Whether it holds TensorFlow's variables, whose loops `keras.custom_loops` saves."""
-    return any(map(_holds_tensorflows, (part for _, part in trees.walk(state, ""))))
+    for _, part in trees.walk(state, ""):
+        if _holds_tensorflows(part):
+            return True
+        if jax_arrays.is_array(part):  # A loop may ask at every step, about thousands of these.
+            return False
+    return False
 
 
 def is_restored_in_place(state: object) -> bool:

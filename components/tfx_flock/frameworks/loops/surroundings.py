@@ -32,10 +32,10 @@ class Surroundings:
     """What was in scope at one call of `restore_checkpoint`, beside `given`. Close it when no more saves can come."""
 
     def __init__(self, given: object) -> None:
-        own = [each for _, each in trees.walk(given, "")]
-        found = {path: each for path, each in _in_scope().items() if not any(each is other for other in own)}
+        own = {id(each): each for _, each in trees.walk(given, "")}
+        found = {path: each for path, each in _in_scope().items() if id(each) not in own}
         self.objects = {path: each for path, each in found.items() if stateful.is_stateful(each)}
-        self._known = [*filter(stateful.is_stateful, own), *self.objects.values()]
+        self._known = [*filter(stateful.is_stateful, own.values()), *self.objects.values()]
         self._sizes = [len(stateful.keras_variables(each)) for each in self._known]
         held = _ids_of_arrays(self._known)
         self.arrays = {path: each for path, each in found.items() if _is_array(each) and id(each) not in held}
