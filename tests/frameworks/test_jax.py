@@ -1,13 +1,16 @@
 """JAX and Orbax in whole steps, beside stock TFX."""
 
+import types
+
 import jax
 import pytest
 import torch
 
 from tests.e2e.test_vertex import VERTEX
-from tfx_flock import Replicas
+from tfx_flock import JobError, Replicas
 from tfx_flock.cluster import Cluster
 from tfx_flock.frameworks.group import Group
+from tfx_flock.frameworks.jax import folders
 from tfx_flock.frameworks.placement import Placement
 
 TWO = Replicas(workers=2, checkpoint_interval=0)
@@ -38,6 +41,17 @@ def test_orbax_gets_back_its_last_whole_checkpoint_and_saves_on_notice(step):
 
     assert step.result() == stock.result()
     assert [each["step"] for each in step.noted("step")] == [*range(1, 9), *range(5, 13)]
+
+
+def test_state_may_not_lie_in_both_the_folder_and_a_tree(step):
+    with pytest.raises(JobError, match="calls both restore_checkpoint and checkpoint_dir"):
+        step.train("orbax_loop", mixes=True)
+
+
+def test_a_shard_that_orbax_could_not_join_is_refused(tmp_path):
+    (tmp_path / "params.orbax-checkpoint-tmp-0/ocdbt.process_1").mkdir(parents=True)
+    with pytest.raises(JobError, match="lacks that worker's shards"):
+        folders.refuse_unshared(types.SimpleNamespace(rank=1), tmp_path)
 
 
 def test_the_patches_of_jax_and_pytorch_are_undone(patches):

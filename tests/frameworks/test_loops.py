@@ -34,12 +34,17 @@ class Job:
         self.steps, self.kill_at, store = 0, 4, FolderStore(folder / "store")
         for _ in range(5):
             policy = functools.partial(SavePolicy, 0, 1, 0)
-            loops = StateLoops(Checkpointer(store, policy, Code("code"), self.said.append, True), Collective(), {})
+            loops = StateLoops(Checkpointer(store, policy, Code("code"), self.said.append, True), Collective())
             monkeypatch.setattr(session.current(), "restore_state", loops.restore, raising=False)
             monkeypatch.setattr(session.current(), "save_state", loops.save, raising=False)
             try:
                 with loops.undo:
-                    self.result = train(self.step)
+                    try:
+                        self.result = train(self.step)
+                    except UnboundLocalError:
+                        loops.check_last()
+                        raise
+                    loops.check_last()
                 return
             except (Killed, RestartNeeded):
                 pass
@@ -59,7 +64,7 @@ def run(tmp_path, monkeypatch):
 def frames_of_train():
     """pytest's own frames stand for those of tfx-flock, which are left out."""
     frames = [each.frame for each in inspect.stack(0) if each.filename == __file__]
-    return frames[1 : [frame.f_code.co_name for frame in frames].index("__init__")]
+    return frames[1 : [frame.f_code for frame in frames].index(Job.__init__.__code__)]
 
 
 def network():
@@ -149,8 +154,67 @@ def two_stages(step):
     return weights.tolist()
 
 
+class NoisyRows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.draws = np.random.default_rng(0)
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, number):
+        return X[number] + self.draws.normal()
+
+
+class Learner:
+    def __init__(self):
+        self.model, self.loader = torch.jit.script(network()), torch.utils.data.DataLoader(NoisyRows(), 8)
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.average, self.updates, self.losses = 0.0, 0, []
+        self.start = training.restore_checkpoint(self.model)
+
+    def __call__(self, step):
+        for epoch in range(self.start, 6):
+            step()
+            for rows in self.loader:
+                (loss := self.model(rows).mean()).backward()
+                self.optimizer.step()
+                self.average, self.updates = 0.9 * self.average + loss.detach(), self.updates + 1
+            self.losses.append(loss.item())
+            if epoch == 1:
+                self.model.eval()
+            training.save_checkpoint(self.model, epoch + 1)
+        return numbers(self.model), self.average.item(), self.updates, self.losses
+
+
+def state_in_attributes(step):
+    return Learner()(step)
+
+
+def state_dicts_in_a_while_loop(step):
+    model = network()
+    optimizer = torch.optim.Adam(model.parameters())
+    saved, done = training.restore_checkpoint({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    while done < 6:
+        step()
+        model(X).mean().backward()
+        optimizer.step()
+        done += 1
+        training.save_checkpoint({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, done)
+    return numbers(model)
+
+
 @pytest.mark.parametrize(
-    "train", [only_the_model_is_given, best_weights_in_a_dataclass, trees_that_share_their_start, two_stages]
+    "train",
+    [
+        only_the_model_is_given,
+        best_weights_in_a_dataclass,
+        trees_that_share_their_start,
+        two_stages,
+        state_in_attributes,
+        state_dicts_in_a_while_loop,
+    ],
 )
 def test_a_killed_loop_repeats_one_step_and_ends_as_a_calm_one(run, train):
     job = run(train)
@@ -202,6 +266,47 @@ def two_calls_for_one_loop(step):
     return a, b
 
 
+def best_score_is_a_local(step):
+    state, start = training.restore_checkpoint({})
+    best = 9
+    for number in range(start, 6):
+        step()
+        best = min(best, [7, 6.5, 8, 8, 8, 8][number])
+        training.save_checkpoint(state, number + 1)
+    return best
+
+
+def history_comes_late(step):
+    state, start = training.restore_checkpoint({})
+    history = []
+    for number in range(start, 6):
+        step()
+        history.append(number)
+        training.save_checkpoint(state, number + 1)
+    return history
+
+
+def generator_comes_late(step):
+    total, start = training.restore_checkpoint(np.zeros(1))
+    draws = np.random.default_rng(0)
+    for number in range(start, 6):
+        step()
+        total = total + draws.normal()
+        training.save_checkpoint(total, number + 1)
+    return total.tolist()
+
+
+def the_best_model_is_a_copy(step):
+    model = network()
+    state, start = training.restore_checkpoint({"model": model, "best": model})
+    for number in range(start, 6):
+        step()
+        model[0].bias.data += 1
+        state["best"] = copy.deepcopy(model) if number == 0 else state["best"]
+        training.save_checkpoint(state, number + 1)
+    return numbers(model), numbers(state["best"])
+
+
 def a_part_needs_pickle(step):
     state, start = training.restore_checkpoint({"rows": iter(range(9))})
     for number in range(start, 6):
@@ -214,10 +319,14 @@ def a_part_needs_pickle(step):
 @pytest.mark.parametrize(
     ("train", "reason"),
     [
-        (momentum_is_left_out, "momentum_is_left_out.momentum has changed"),
-        (optimizer_comes_late, "optimizer_comes_late.optimizer did not exist"),
-        (optimizer_is_hidden, "an optimizer that is not in scope"),
+        (momentum_is_left_out, "hands momentum on to the next"),
+        (optimizer_comes_late, "an optimizer (Adam) was not in scope"),
+        (optimizer_is_hidden, "an optimizer (Adam) was not in scope"),
         (two_calls_for_one_loop, "Make one call for the whole loop"),
+        (best_score_is_a_local, "hands best on to the next"),
+        (history_comes_late, "history changes, and did not exist"),
+        (generator_comes_late, "draws did not exist"),
+        (the_best_model_is_a_copy, "state['best'] is another object"),
         (a_part_needs_pickle, "state['rows'] cannot be stored"),
     ],
 )
@@ -225,3 +334,17 @@ def test_state_that_would_be_lost_is_named_and_the_loop_runs_again(run, train, r
     job = run(train)
     assert (job.result, job.steps) == (job.calm, job.calm_steps + 4)
     assert reason in job.said[0]
+
+
+def test_a_loop_that_is_restored_at_its_end_repeats_the_round_whose_variables_are_read(run):
+    def train(step):
+        state, start = training.restore_checkpoint({"total": 0})
+        for number in range(start, 3):
+            step()
+            state["total"] += (last := number + 1)
+            training.save_checkpoint(state, number + 1)
+        step()
+        return last, state["total"]
+
+    job = run(train)
+    assert (job.result, job.steps) == ((3, 6), 7)

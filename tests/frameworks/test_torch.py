@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.e2e.test_vertex import VERTEX
 from tests.support import torchrun
-from tfx_flock import JobError, Replicas
+from tfx_flock import JobError, Replicas, Search, best_trial_dir
 
 TWO = Replicas(workers=2, checkpoint_interval=0)
 OF_ONE_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
@@ -89,3 +89,10 @@ def test_separate_models_are_named_long_before_the_end(step, capfd, left_out, fi
 def test_a_process_for_each_gpu_needs_gpus(step):
     with pytest.raises(JobError, match="chief has no GPU"):
         step.train("torch_loops", Replicas(processes_per_worker="gpu"))
+
+
+def test_the_workers_of_a_trial_find_each_other_and_all_their_files_are_kept(step):
+    rows = step.tune("torch_loops", 1, Search(workers_per_trial=2, keep_best=1))
+    kept = best_trial_dir(str(step.output("tuner_results")))
+    assert [row["score"] for row in rows] == [3.0, 6.0]
+    assert [torch.load(f"{kept}/{rank}.pt").item() for rank in (0, 1)] == [1.0, 2.0]

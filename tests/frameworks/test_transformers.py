@@ -23,6 +23,10 @@ def test_two_workers_give_torchruns_best_model_through_a_kill_and_a_notice(step,
         line for line in capfd.readouterr().err.splitlines() if line.startswith("[Trainer]")
     )
 
+    step.execution += 1
+    step.train("text_classifier", Replicas(workers=2, stall_timeout=30), is_unchanged=True)
+    assert step.result() == calm
+
 
 def test_a_search_resumes_a_killed_trial_prunes_and_keeps_the_best_model(step):
     stock = step.stock().tune("text_classifier")

@@ -10,6 +10,8 @@ from tfx_flock import training
 def run_fn(fn_args):
     config, state = fn_args.custom_config, {"weights": jnp.zeros(3)}
     manager = ocp.CheckpointManager(training.checkpoint_dir(), options=ocp.CheckpointManagerOptions(max_to_keep=2))
+    if config.get("mixes"):
+        training.restore_checkpoint(state)
     if start := manager.latest_step() or 0:
         state = manager.restore(start, args=ocp.args.StandardRestore(state))
     for step in range(start + 1, 13):

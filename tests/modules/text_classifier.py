@@ -23,11 +23,11 @@ class Witness(transformers.TrainerCallback):
         outside.strike(self.config, f"{args.process_index}:{state.global_step}")
 
 
-def train(config, rate, name=""):
+def train(config, rate, name="", own_folder=None):
     transformers.set_seed(0)
     sizes = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes, intermediate_size=16))
-    folder = training.checkpoint_dir()
+    folder = own_folder or training.checkpoint_dir()
     arguments = transformers.TrainingArguments(
         folder,
         learning_rate=rate,
@@ -41,16 +41,17 @@ def train(config, rate, name=""):
         report_to=[],
         disable_tqdm=True,
     )
-    callbacks = [Witness(config, name), training.TransformersCallback()]
+    callbacks = [Witness(config, name), *([] if own_folder else [training.TransformersCallback()])]
     trainer = transformers.Trainer(
         model, arguments, train_dataset=ROWS[:32], eval_dataset=ROWS[32:], callbacks=callbacks
     )
-    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder))
+    trainer.train(resume_from_checkpoint=None if own_folder else get_last_checkpoint(folder))
     return trainer
 
 
 def run_fn(fn_args):
-    trainer = train(fn_args.custom_config, 0.03)
+    is_unchanged = fn_args.custom_config.get("is_unchanged")
+    trainer = train(fn_args.custom_config, 0.03, own_folder=fn_args.model_run_dir if is_unchanged else None)
     scores = trainer.evaluate()
     if trainer.is_world_process_zero():
         losses = [each["eval_loss"] for each in trainer.state.log_history if "eval_loss" in each]

@@ -1,6 +1,7 @@
 """PyTorch training as it is written for torchrun, or for one process. `style` chooses what it does."""
 
 import os
+import types
 
 import numpy as np
 import torch
@@ -48,6 +49,9 @@ def run_fn(fn_args):
         schedule.step()
         state["losses"].append(loss.item())
         training.report_metrics({"loss": loss}, step=epoch + 1)
+        if epoch == 1 and rank == 0:
+            os.makedirs(fn_args.serving_model_dir, exist_ok=True)
+            torch.save(model.state_dict(), os.path.join(fn_args.serving_model_dir, "early.pt"))
         training.save_checkpoint(state, epoch + 1)
 
     if config.get("saves_shards"):
@@ -55,7 +59,23 @@ def run_fn(fn_args):
         distributed_checkpoint.save({f"rank{rank}": model.state_dict()}, checkpoint_id=fn_args.serving_model_dir)
     if rank == 0:
         weights = [each.flatten()[:5].tolist() for each in model.state_dict().values()]
-        outside.save_result(fn_args, losses=state["losses"], weights=weights)
+        early = torch.load(os.path.join(fn_args.serving_model_dir, "early.pt"))["4.bias"].item()
+        outside.save_result(fn_args, losses=state["losses"], weights=weights, early=early)
     if dist.is_initialized():
         dist.barrier()  # Gloo can deadlock if the group ends while its last message is being freed.
         dist.destroy_process_group()
+
+
+def tuner_fn(fn_args):
+    import keras_tuner
+
+    class Search(keras_tuner.GridSearch):
+        def run_trial(self, trial):
+            if not dist.is_initialized():
+                dist.init_process_group("gloo")
+            share = torch.tensor(trial.hyperparameters.Choice("scale", [2.0, 1.0]) * (dist.get_rank() + 1))
+            torch.save(share, os.path.join(self.get_trial_dir(trial.trial_id), f"{dist.get_rank()}.pt"))
+            dist.all_reduce(share)
+            return share.item()
+
+    return types.SimpleNamespace(tuner=Search(directory=fn_args.working_dir), fit_kwargs={})

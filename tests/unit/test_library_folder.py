@@ -18,6 +18,7 @@ from tfx_flock.processes.resources import Ports
 from tfx_flock.recovery.checkpointer import Checkpointer, Code
 from tfx_flock.recovery.library_folder import LibraryFolder
 from tfx_flock.recovery.policy import SavePolicy
+from tfx_flock.recovery.results import Results
 from tfx_flock.runtime.peers import Peers
 
 FIXTURE = Path(__file__).parent.parent / "data/folder-v3"
@@ -42,9 +43,9 @@ class Gang:
             (path := self.root / f"{self.generation}-{rank}").mkdir()
             policy, metrics = functools.partial(SavePolicy, 30, 1, 1), {}
             checkpointer = Checkpointer(
-                FolderStore(self.root / "store"), policy, Code(code), self.said.append, not rank
+                FolderStore(self.root / "store"), policy, Code(code), self.said.append, not rank, Results(metrics)
             )
-            work(rank, path, LibraryFolder(path, checkpointer, self.peers(rank, size), metrics).commit, metrics)
+            work(rank, path, LibraryFolder(path, checkpointer, self.peers(rank, size)).commit, metrics)
             return contents(path), metrics
 
         with ThreadPoolExecutor(size) as threads:

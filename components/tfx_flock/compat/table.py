@@ -103,6 +103,9 @@ LATE_STRATEGY = PatchSet(
 )
 TORCH = PatchSet("torch", "PyTorch's part in a group of workers", "tfx_flock.frameworks.torch.joining:install")
 JAX = PatchSet("jax", "JAX's part in a group of workers", "tfx_flock.frameworks.jax.joining:install")
+TRANSFORMERS = PatchSet(
+    "transformers", "load_best_model_at_end on several workers", "tfx_flock.frameworks.transformers.best_model:install"
+)
 SEARCH = PatchSet(
     "search",
     "parallel trials, and every setting of Search",

@@ -24,7 +24,7 @@ class Group:
     has_warned: bool = False
 
     def watch(self, patches: table.Patches) -> None:
-        for row in (table.TORCH, table.JAX):
+        for row in (table.TORCH, table.JAX, table.TRANSFORMERS):
             patches.install(row, self)
 
     def join(self, draws_apart: bool = True) -> None:

@@ -37,8 +37,8 @@ class Session:
         atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="tfx-flock-"), ignore_errors=True)
         return folder
 
-    def commit_checkpoint_dir(self) -> None:
-        """Stores the folder."""
+    def commit_checkpoint_dir(self, is_resumable: bool = True) -> None:
+        """Shares the folder among the workers, and stores it if training could go on from it."""
 
     def is_preempted(self) -> bool:
         return False

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tfx_flock.errors import JobError
 from tfx_flock.frameworks import session
+from tfx_flock.frameworks.jax import folders as jax_folders
 from tfx_flock.processes import activity
 from tfx_flock.recovery.checkpointer import Checkpointer
 from tfx_flock.recovery.collective import Collective
@@ -25,7 +26,6 @@ class StepSession(session.Session):
         self._workers, self._find_checkpointer, self._say = workers, find_checkpointer, say
         self._kept: LibraryFolder | None = None
         self._undo, self._awaits_notice = contextlib.ExitStack(), False
-        self.metrics: dict[str, float] = {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -41,16 +41,17 @@ class StepSession(session.Session):
             self.folder = Path(self._undo.enter_context(made)).resolve()
             if checkpointer := self._find_checkpointer():
                 self._await_notice()
-                self._kept = LibraryFolder(self.folder, checkpointer, self._workers, self.metrics)
+                self._kept = LibraryFolder(self.folder, checkpointer, self._workers)
         return str(self.folder)
 
-    def commit_checkpoint_dir(self) -> None:
+    def commit_checkpoint_dir(self, is_resumable: bool = True) -> None:
         if self.folder is None:
             raise JobError("commit_checkpoint_dir() has no folder to store. Call checkpoint_dir() first.")
         NOTICE.exit_if_interrupted()
         self._workers.meet("commit_checkpoint_dir()")
+        jax_folders.refuse_unshared(self._workers, self.folder)
         if self._kept:
-            self._kept.commit()
+            self._kept.commit(is_resumable)
 
     def is_preempted(self) -> bool:
         activity.beat()

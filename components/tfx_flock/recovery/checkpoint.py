@@ -156,11 +156,18 @@ class StatePart:
 
     blobs: dict[str, str]
     """By the digests of their contents."""
-    metrics: dict[str, float]
-    """Those that had been reported."""
     step: int = 0
     entries: dict[str, str] = field(default_factory=dict)
     """A folder's, by their paths."""
+
+
+@dataclass(frozen=True)
+class ResultsPart:
+    """What the code around a loop had produced."""
+
+    metrics: dict[str, float]
+    model_files: dict[str, str]
+    """Their blobs, by their paths."""
 
 
 Part = FitPart | LoopPart | StatePart
@@ -178,6 +185,7 @@ class Record:
     fit: FitPart | None = None
     loop: LoopPart | None = None
     state: StatePart | None = None
+    results: ResultsPart | None = None
     fingerprint: Fingerprint = field(default_factory=Fingerprint)
     attachments: list[str] = field(default_factory=list)
     """The blobs that are objects of their own in the store."""
@@ -213,10 +221,18 @@ class Writer:
             shutil.copyfileobj(source, blob, _CHUNK_BYTES)
         return name
 
-    def finish(self, variables: dict[str, Stored], workers: list[WorkerPart], part: Part, facts: Fingerprint) -> None:
+    def finish(
+        self,
+        variables: dict[str, Stored],
+        workers: list[WorkerPart],
+        part: Part,
+        facts: Fingerprint,
+        results: ResultsPart | None,
+    ) -> None:
         record = Record(
             version=3,
             fingerprint=facts,
+            results=results,
             attachments=self.attachments,
             token=secrets.token_hex(8),
             variables=variables,

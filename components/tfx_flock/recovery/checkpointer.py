@@ -14,11 +14,12 @@ from dataclasses import dataclass, field
 from typing import IO, NoReturn, Protocol
 
 from tfx_flock.recovery import archive
-from tfx_flock.recovery.checkpoint import Checkpoint, Part, Stored, WorkerPart, Writer
+from tfx_flock.recovery.checkpoint import Checkpoint, FitPart, Part, Stored, WorkerPart, Writer
 from tfx_flock.recovery.collective import Collective
 from tfx_flock.recovery.fingerprint import Fingerprint
 from tfx_flock.recovery.notice import NOTICE
 from tfx_flock.recovery.policy import After, SavePoint, SavePolicy
+from tfx_flock.recovery.results import Results
 from tfx_flock.recovery.store import CheckpointStore
 from tfx_flock.recovery.versions import Versions
 
@@ -110,7 +111,9 @@ class Checkpointer:
         code: Code,
         say: Callable[[str], None],
         is_writer: bool,
+        results: Results | None = None,
     ) -> None:
+        self.results = results or Results()
         self.store, self.code, self._say, self.is_writer = store, code, say, is_writer
         # One for each thread, or one fit's saves would keep another's from ever being due.
         self._policies = defaultdict(make_policy, {threading.get_ident(): make_policy()})
@@ -227,7 +230,11 @@ class Checkpointer:
                         for path, each in variables.items()
                         if not each.is_per_replica
                     }
-                    writer.finish(shared, workers, describe(writer), facts)
+                    part = describe(writer)
+                    # A fit follows the files of its callbacks itself.
+                    writer.finish(
+                        shared, workers, part, facts, None if isinstance(part, FitPart) else self.results.save(writer)
+                    )
                 is_new_work = call.name in self._restored or not self._unclaimed
                 versions.add(file, writer.attachments, is_new_work and is_gaining, is_last)
                 self._kept.add(call.name)

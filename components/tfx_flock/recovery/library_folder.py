@@ -18,13 +18,10 @@ _CHUNK_BYTES = 2**22
 
 
 class LibraryFolder:
-    """One worker's copy. Making it fills `path`, an empty folder. Every worker must make each call at the same point.
+    """One worker's copy. Making it fills `path`, an empty folder. All workers must make each call together."""
 
-    `metrics` are those that have been reported. They are saved and restored too.
-    """
-
-    def __init__(self, path: Path, checkpointer: Checkpointer, workers: Collective, metrics: dict[str, float]) -> None:
-        self._checkpointer, self._metrics = checkpointer, metrics
+    def __init__(self, path: Path, checkpointer: Checkpointer, workers: Collective) -> None:
+        self._checkpointer = checkpointer
         self._shared, code = SharedFolder(path, workers, checkpointer.say), checkpointer.code
         self._call = PlainCall("checkpoint_dir()", workers, digest([code.digest, "folder"]), Fingerprint(code.facts()))
         self._attached: dict[str, str] = {}
@@ -36,8 +33,8 @@ class LibraryFolder:
             except Exception as error:
                 checkpointer.start_again(self._call, checkpoint, f"it could not be restored: {error!r:.300}")
 
-    def commit(self) -> None:
-        """After a notice, it ends the process."""
+    def commit(self, is_resumable: bool = True) -> None:
+        """Shares the files, and stores them if they are resumable. After a notice, it ends the process."""
         checkpointer, call, self.has_commits = self._checkpointer, self._call, True
         own, obstacle = {}, None
         try:
@@ -46,7 +43,8 @@ class LibraryFolder:
             obstacle = f"{error.filename} went while it was being read. Wait for the library's save before the commit"
         if not checkpointer.is_blocked(call, obstacle):
             self._shared.share(own)
-            checkpointer.save(call, {}, WorkerPart({}, {}), self._describe)
+            if is_resumable:
+                checkpointer.save(call, {}, WorkerPart({}, {}), self._describe)
         if checkpointer.vote(call, SavePoint(After.SAVE_CALL)).exit:
             checkpointer.exit(call)
 
@@ -62,7 +60,7 @@ class LibraryFolder:
         if changed := entries.items() - self._shared.scan().items():
             raise OSError(f"{min(changed)[0]} changed during commit_checkpoint_dir(). Wait for the library's save.")
         self._attached = {entry: name for entry, name in blobs.items() if name in writer.attachments}
-        return StatePart(blobs, self._metrics, entries=entries)
+        return StatePart(blobs, entries=entries)
 
     def _load(self, checkpoint: Checkpoint) -> None:
         part = checkpoint.record.state
@@ -75,7 +73,7 @@ class LibraryFolder:
                 self._shared.make(name, entry, ())
         self._shared.entries, self.has_commits = dict(part.entries), True
         self._attached = {entry: name for entry, name in part.blobs.items() if name in checkpoint.record.attachments}
-        self._metrics.update(part.metrics)
+        self._checkpointer.results.restore(checkpoint)
         self._checkpointer.say("checkpoint_dir() is back as it was at its last commit.")
 
 

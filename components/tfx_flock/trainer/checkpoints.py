@@ -14,6 +14,7 @@ from tfx_flock.frameworks.listener import FitListener
 from tfx_flock.processes import activity
 from tfx_flock.recovery.checkpointer import Checkpointer, Code
 from tfx_flock.recovery.policy import SavePolicy
+from tfx_flock.recovery.results import Results
 from tfx_flock.recovery.states import FitState
 from tfx_flock.recovery.uploads import Uploads
 from tfx_flock.runtime import rendezvous
@@ -107,12 +108,12 @@ class Checkpoints:
         self.checkpointer: Checkpointer | None = None
         self._loops: CustomLoops | None = None
 
-    def keep_for(self, code: Code, first: Callable[[], None]) -> None:
+    def keep_for(self, code: Code, first: Callable[[], None], results: Results) -> None:
         """`first` stores the user's own files, which a checkpoint must not be ahead of."""
         context, replicas = self._context, self._replicas
         policy = functools.partial(SavePolicy, replicas.checkpoint_interval, replicas.checkpoint_every, _FREE_SECONDS)
         store = _JobCheckpoints(context, self._generation, self.uploads, first)
-        self.checkpointer = Checkpointer(store, policy, code, context.run.say, context.name == "chief")
+        self.checkpointer = Checkpointer(store, policy, code, context.run.say, context.name == "chief", results)
         self._loops = CustomLoops(self.checkpointer, context.patches)
 
     def fit(self, fit: fits.Fit, can_be_saved: bool) -> fits.History:

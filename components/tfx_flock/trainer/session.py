@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+import traceback
+from collections.abc import Iterator, Mapping
 
+from tfx_flock import frameworks
+from tfx_flock.errors import JobError
 from tfx_flock.frameworks.keras import fits
 from tfx_flock.frameworks.loops.checkpoints import StateLoops
 from tfx_flock.frameworks.step_session import StepSession
@@ -14,6 +18,11 @@ from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.trainer.checkpoints import Checkpoints
 from tfx_flock.trainer.progress import Progress
 
+_TWO_KINDS = (
+    "run_fn calls both restore_checkpoint and checkpoint_dir, which a restart could bring back from different steps. "
+    "Keep all of the state in one of them."
+)
+
 
 class TrainerSession(StepSession):
     """The session of one process's `run_fn`."""
@@ -22,17 +31,36 @@ class TrainerSession(StepSession):
         self, context: Context[TrainingPlan], workers: Collective, checkpoints: Checkpoints, progress: Progress
     ) -> None:
         super().__init__(workers, lambda: checkpoints.checkpointer, context.run.say)
-        self._checkpoints, self._progress, self.metrics = checkpoints, progress, progress.reported
+        self._checkpoints, self._progress, self._has_loop = checkpoints, progress, False
         self._has_idle_evaluator = context.plan.settings.evaluator
         self._loops: StateLoops | None = None
 
+    @contextlib.contextmanager
+    def checking_loops(self) -> Iterator[None]:
+        """Around `run_fn`."""
+        try:
+            yield
+        except Exception:
+            if self._loops and not frameworks.is_lost_peer(traceback.format_exc()):
+                self._loops.check_last()
+            raise
+        if self._loops:
+            self._loops.check_last()
+
+    def checkpoint_dir(self) -> str:
+        if self._has_loop:
+            raise JobError(_TWO_KINDS)
+        return super().checkpoint_dir()
+
     def restore_model(self, model: fits.Model) -> int:
+        self._begin_loop()
         return self._checkpoints.restore_loop(model)
 
     def save_model(self, model: fits.Model, step: int) -> None:
         self._checkpoints.save_loop(model, step)
 
     def restore_state(self, state: object) -> tuple[object, int]:
+        self._begin_loop()
         loops = self._state_loops()
         return loops.restore(state) if loops else (state, 0)
 
@@ -50,8 +78,13 @@ class TrainerSession(StepSession):
         activity.beat()
         self._progress.on_report(dict(metrics), step, total)
 
+    def _begin_loop(self) -> None:
+        if self.folder:
+            raise JobError(_TWO_KINDS)
+        self._has_loop = True
+
     def _state_loops(self) -> StateLoops | None:
         if self._loops is None and (checkpointer := self._checkpoints.checkpointer):
-            self._loops = StateLoops(checkpointer, self._workers, self.metrics)
+            self._loops = StateLoops(checkpointer, self._workers)
             self._undo.push(self._loops.undo)
         return self._loops

@@ -12,14 +12,17 @@ from tfx_flock import cluster
 from tfx_flock.compat import exit_handlers, table
 from tfx_flock.errors import JobError
 from tfx_flock.frameworks.group import Group
+from tfx_flock.frameworks.jax import folders as jax_folders
 from tfx_flock.frameworks.keras import fits, grouping, random_state
 from tfx_flock.frameworks.placement import Placement
 from tfx_flock.frameworks.tensorflow import data_parallel, runtime
 from tfx_flock.frameworks.tensorflow.data_parallel import joining, throughput
 from tfx_flock.processes.children import environment
+from tfx_flock.recovery import gathering
 from tfx_flock.recovery.collective import Collective
 from tfx_flock.recovery.fingerprint import Fingerprint
 from tfx_flock.recovery.notice import NOTICE
+from tfx_flock.recovery.results import Results
 from tfx_flock.runtime import user_code
 from tfx_flock.runtime.peers import Peers
 from tfx_flock.runtime.program import Context, Ending, Milestone
@@ -27,7 +30,7 @@ from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.storage.location import OUTAGE_SECONDS, Location
 from tfx_flock.storage.notes import Note
 from tfx_flock.storage.signals import Done, Signal
-from tfx_flock.trainer import checkpoints, evaluator, fn_args, gathering
+from tfx_flock.trainer import checkpoints, evaluator, fn_args
 from tfx_flock.trainer.mirror import Mirror
 from tfx_flock.trainer.progress import Progress
 from tfx_flock.trainer.session import TrainerSession
@@ -109,9 +112,11 @@ def _separate_models(count: int) -> str:
 def _call_run_fn(context: Context[TrainingPlan], generation: int, group: Group | None) -> None:
     is_chief = context.name == "chief"
     arguments, staged = fn_args.prepare(context, is_chief, generation)
+    model_folder = os.path.dirname(arguments.serving_model_dir)
     progress = Progress(context.run if is_chief else None)
     store = checkpoints.Checkpoints(context, generation, progress.on_epoch)
     workers = Peers(group.placement, context.invocation.token, context.run.say) if group else Collective()
+    session = TrainerSession(context, workers, store, progress)
     stopwatch = Stopwatch(context.run.within(_NOTE_SECONDS).trained(generation) if is_chief else None)
 
     def fit(call: fits.Fit) -> fits.History:
@@ -132,19 +137,22 @@ def _call_run_fn(context: Context[TrainingPlan], generation: int, group: Group |
         if vertex_logs and is_chief
         else contextlib.nullcontext(),
         staged["model_run"].running() if "model_run" in staged else contextlib.nullcontext(),
-        TrainerSession(context, workers, store, progress).running(),
+        session.running(),
     ):
         fits.intercept(context.patches, fit)
         run_fn = user_code.function(context, "run_fn")
         # In the step's own process, a mock or a debugger may change what the code does from one try to the next.
         if not context.is_in_process:
-            store.keep_for(run_fn.code, copy_own_files)
+            results = Results(progress.reported, Location.of(model_folder) if is_chief else None)
+            store.keep_for(run_fn.code, copy_own_files, results)
             NOTICE.exit_hooks += [store.uploads.finish, copy_own_files]
         stopwatch.begin()
-        run_fn.call(arguments)
+        with session.checking_loops():
+            run_fn.call(arguments)
         NOTICE.exit_if_unfinished()
         if group and group.has_joined and workers.size > 1:
-            gathering.gather_model(workers, os.path.dirname(arguments.serving_model_dir))
+            jax_folders.refuse_unshared(workers, model_folder)
+            gathering.gather_files(workers, model_folder, "the end of run_fn")
         gc.collect()  # Summary writers flush when they are collected.
         store.close()
         stopwatch.write()

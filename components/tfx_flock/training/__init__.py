@@ -28,12 +28,12 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from tfx_flock.frameworks.transformers import TransformersCallback as TransformersCallback
+    from tfx_flock.frameworks.transformers.callback import TransformersCallback as TransformersCallback
 else:
 
     def __getattr__(name: str) -> object:
         if name != "TransformersCallback":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from tfx_flock.frameworks import transformers
+        from tfx_flock.frameworks.transformers import callback
 
-        return transformers.TransformersCallback
+        return callback.TransformersCallback

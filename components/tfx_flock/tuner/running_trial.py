@@ -12,10 +12,12 @@ from pathlib import Path
 import keras_tuner
 from keras_tuner.engine.trial import Trial as KerasTrial
 
+from tfx_flock.frameworks.jax import folders as jax_folders
 from tfx_flock.frameworks.keras import backends, fits, version_1
 from tfx_flock.frameworks.keras.watched_fit import WatchedFit
 from tfx_flock.frameworks.listener import FitStopped
 from tfx_flock.frameworks.tensorflow import workers
+from tfx_flock.recovery import gathering
 from tfx_flock.recovery.checkpointer import Checkpointer
 from tfx_flock.recovery.policy import SavePolicy
 from tfx_flock.schedulers import scoring, space
@@ -117,6 +119,9 @@ class RunningTrial:
         elif outcome is Outcome.COMPLETED:
             self.reporter.end()
             self._warn_of_unused_values()
+            if worker.search.keep_best and worker.user.has_own_trials and worker.client.workers.size > 1:
+                jax_folders.refuse_unshared(worker.client.workers, self.directory())
+                gathering.gather_files(worker.client.workers, str(self.directory()), "the end of a trial")
             if worker.client.is_leader:
                 files, weights = self._upload_results()
         result = messages.Finish(

@@ -125,6 +125,7 @@ class CustomLoops:
             checkpointer.start_again(loop.call, loop.checkpoint, f"this process has no variable at {missing[0]}")
         own = loop.checkpoint.record.workers[call.workers.rank]
         random_state.restore(own.generators)
+        checkpointer.results.restore(loop.checkpoint)
         dataset_ops.reshuffle(None, random.Random(loop.checkpoint.record.token))
         attributes = {
             name.removeprefix(prefix): each for name, each in own.attributes.items() if name.startswith(prefix)

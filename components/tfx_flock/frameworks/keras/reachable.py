@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from tfx_flock.compat.names import Datasets
 from tfx_flock.frameworks.keras import callbacks, values, variables
-from tfx_flock.frameworks.torch import modules
+from tfx_flock.frameworks.torch import modules, tensors
 
 MAX_SCOPES = 20_000
 _MAX_ITEMS = 2_000
@@ -272,6 +272,8 @@ def _of_container(container: Iterable[object]) -> Scope:
 
 
 def _key_text(key: object, number: int) -> str:
+    if tensors.is_array(key):  # An optimizer keeps its state under its weights, which change.
+        return f"item {number}"
     try:
         return json.dumps(values.encode(key, lambda _: ""))
     except values.NotPlain:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tfx_flock import jsonable
 from tfx_flock.frameworks.keras import calls, random_state
-from tfx_flock.frameworks.loops import trees
+from tfx_flock.frameworks.loops import surroundings, trees
 from tfx_flock.frameworks.loops.surroundings import Surroundings
 from tfx_flock.recovery import call_site
 from tfx_flock.recovery.blobs import Blobs
@@ -31,7 +31,7 @@ class _Saved:
     """One worker's state."""
 
     given: trees.Node
-    in_scope: dict[str, trees.Node]
+    in_scope: surroundings.Saved
 
 
 @dataclass
@@ -46,22 +46,23 @@ class _Loop:
     has_begun: bool = False
     """Whether it has been restored, or has called `save_checkpoint`."""
     obstacle: str | None = None
+    unproven: tuple[Checkpoint, str] | None = None
+    """Until it saves again: the checkpoint that it was restored from, and a variable that a further round must set."""
 
-    def encode(self, state: object, blobs: Blobs) -> _Saved:
+    def encode(self, state: object, step: int, blobs: Blobs) -> _Saved:
         """Raises trees.Unsavable."""
-        changed = self.surroundings.changed()
-        in_scope = {path: trees.encode(each, path, changed, blobs.put) for path, each in changed.items()}
-        return _Saved(trees.encode(state, _STATE, self.first, blobs.put), in_scope)
+        if self.obstacle:
+            raise trees.Unsavable(self.obstacle)
+        return _Saved(
+            trees.encode(state, _STATE, self.first, blobs.put), self.surroundings.encode(state, step, blobs.put)
+        )
 
 
 class StateLoops:
-    """All such loops in one `run_fn`. Each worker's state is saved, so none is taken to be a copy of another's.
+    """All such loops in one `run_fn`. Each worker's state is saved, so none is taken to be a copy of another's."""
 
-    `metrics` are those that have been reported. They are saved and restored too.
-    """
-
-    def __init__(self, checkpointer: Checkpointer, workers: Collective, metrics: dict[str, float]) -> None:
-        self._checkpointer, self._workers, self._metrics = checkpointer, workers, metrics
+    def __init__(self, checkpointer: Checkpointer, workers: Collective) -> None:
+        self._checkpointer, self._workers = checkpointer, workers
         self._loops: dict[tuple[str, ...], _Loop] = {}
         """The latest that each place in the code has begun, the newest last."""
         self._savers: dict[tuple[str, ...], tuple[str, ...]] = {}
@@ -71,6 +72,7 @@ class StateLoops:
     def restore(self, state: object) -> tuple[object, int]:
         checkpointer, site = self._checkpointer, call_site.here()
         self.undo.enter_context(NOTICE.awaited())  # Nothing tells when a loop has ended.
+        self.check_last()
         self._workers.meet("restore_checkpoint")
         call = PlainCall(f"The loop at {site}", self._workers, calls.name_at(site, checkpointer), Fingerprint())
         loop = _Loop(call, tuple(site.lines), dict(trees.walk(state, _STATE)), Surroundings(state))
@@ -96,7 +98,7 @@ class StateLoops:
             self._checkpointer.say("WARNING: save_checkpoint saves nothing, as restore_checkpoint did not come first.")
             return
         loop = self._loops[self._savers.setdefault(tuple(call_site.lines()), next(reversed(self._loops)))]
-        loop.has_begun = True
+        loop.has_begun, loop.unproven = True, None
         vote = self._checkpointer.vote(loop.call, SavePoint(After.SAVE_CALL))
         if vote.save:
             with contextlib.closing(Blobs()) as blobs:
@@ -104,45 +106,57 @@ class StateLoops:
         if vote.exit:
             self._checkpointer.exit(loop.call)
 
+    def check_last(self) -> None:
+        """Call it after a loop. One that was restored at its end has not set the variables that later code reads."""
+        for loop in self._loops.values():
+            if loop.unproven:
+                checkpoint, name = loop.unproven
+                self._checkpointer.start_again(
+                    loop.call, checkpoint, f"the code after it reads {name} of its last round"
+                )
+
     def _add_facts(self, loop: _Loop) -> None:
         """What it starts from."""
         facts = loop.call.facts.digests
         facts |= self._checkpointer.code.facts()
         parts = {path: each for path, each in loop.first.items() if not trees.is_branch(each)}
-        for path, each in (parts | loop.surroundings.objects | loop.surroundings.arrays).items():
+        for path, each in (parts | loop.surroundings.starting_values()).items():
             with contextlib.suppress(trees.Unsavable):
                 node = trees.encode(each, path, {path: each}, lambda data: hashlib.sha256(data).hexdigest())
                 facts[f"the starting value of {path}"] = digest(node.content)
 
     def _write(self, loop: _Loop, state: object, step: int, blobs: Blobs) -> None:
-        saved, obstacle = None, loop.obstacle or loop.surroundings.obstacle(state)
-        with self._checkpointer.timing():
+        checkpointer, saved, obstacle = self._checkpointer, None, None
+        with checkpointer.timing():
             try:
-                saved = None if obstacle else jsonable.dump(loop.encode(state, blobs))
+                saved = jsonable.dump(loop.encode(state, step, blobs))
             except trees.Unsavable as error:
-                obstacle = f"{error} cannot be stored without pickle. Save it yourself, in training.checkpoint_dir()"
-            if self._checkpointer.is_blocked(loop.call, obstacle):
+                obstacle = str(error)
+            except Exception as error:  # A fault in looking at the user's objects must not fail their training.
+                obstacle = f"reading its state raised {error!r:.300}"
+            if checkpointer.is_blocked(loop.call, obstacle):
+                checkpointer.forget(loop.call)  # An earlier one may have lacked the same.
+                return
+            if any(self._workers.all_gather(bool, loop.surroundings.is_in_doubt)):
                 return
             blobs.gather(self._workers)
             own = WorkerPart({}, random_state.capture(), state=saved)
-            self._checkpointer.save(loop.call, {}, own, lambda out: StatePart(blobs.write(out), self._metrics, step))
+            checkpointer.save(loop.call, {}, own, lambda writer: StatePart(blobs.write(writer), step))
 
     def _load(self, loop: _Loop, state: object, checkpoint: Checkpoint) -> tuple[object, int]:
         part, own = checkpoint.record.state, checkpoint.record.workers[self._workers.rank]
         assert part is not None
-        saved, in_scope = jsonable.load(_Saved, own.state), loop.surroundings.objects | loop.surroundings.arrays
+        saved = jsonable.load(_Saved, own.state)
 
         def get(digest: str) -> bytes:
             return checkpoint.get(part.blobs[digest])
 
-        for path, node in saved.in_scope.items():
-            trees.decode(node, in_scope[path], get)
+        loop.surroundings.restore(saved.in_scope, get)
         restored = trees.decode(saved.given, state, get)
+        loop.surroundings.hand_back(restored)
         random_state.restore(own.generators)
-        self._metrics.update(part.metrics)
+        self._checkpointer.results.restore(checkpoint)
+        loop.unproven = next(((checkpoint, name) for name in saved.in_scope.read_afterwards), None)
         loop.has_begun = True
-        self._checkpointer.say(
-            f"{loop.call.title} resumes after step {part.step}. Python variables that are not in its state, and "
-            "iterators, start afresh."
-        )
+        self._checkpointer.say(f"{loop.call.title} resumes after step {part.step}.")
         return restored, part.step

@@ -28,6 +28,11 @@ def is_generator(thing: object) -> bool:
     return isinstance(thing, (*kinds, in_torch)) and not isinstance(thing, random.SystemRandom)
 
 
+def is_stateless_loader(thing: object) -> bool:
+    """Accelerate's loaders have a `state_dict` that only their stateful kind can answer."""
+    return getattr(thing, "use_stateful_dataloader", None) is False
+
+
 def keras_variables(thing: object) -> list[keras.Variable]:
     if isinstance(thing, keras.Variable | keras.random.SeedGenerator):
         return [getattr(thing, "state", thing)]

@@ -19,7 +19,7 @@ _CONTAINERS = {kind.__name__: kind for kind in (dict, OrderedDict, list, tuple)}
 
 
 class Unsavable(Exception):
-    """The error for a part that cannot be stored. Its message is that part's path."""
+    """The error for a part that cannot be stored. Its message names the part, and the fix."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,8 @@ def encode(tree: object, path: str, first: Mapping[str, object], put: values.Put
     is_in_place = path in first and first[path] is tree
     try:
         if stateful.is_stateful(tree):
-            if not is_in_place and not stateful.is_stateful(first.get(path)):
-                raise values.NotPlain
+            if not is_in_place:
+                raise Unsavable(f"{path} is another object than at restore_checkpoint. Keep its state_dict instead")
             return Node("object", values.encode(stateful.capture(tree), put))
         if branch := _branch(tree):
             keys = [values.encode(key, put) for key in branch.children]
@@ -77,7 +77,7 @@ def encode(tree: object, path: str, first: Mapping[str, object], put: values.Put
     except Unsavable:
         raise
     except Exception as error:  # An object's own `state_dict` may raise anything.
-        raise Unsavable(path) from error
+        raise Unsavable(f"{path} cannot be stored without pickle. Use training.checkpoint_dir() instead") from error
 
 
 def decode(node: Node, like: object, get: values.Get) -> object:

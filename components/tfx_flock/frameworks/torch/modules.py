@@ -28,6 +28,10 @@ def is_module(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
+def submodules(thing: torch.nn.Module) -> list[torch.nn.Module]:
+    return list(thing.modules())[1:] if is_module(thing) else []
+
+
 def parts_unknown_to_keras(layer: torch.nn.Module) -> dict[str, object]:
     """On PyTorch a Keras layer is a module, and keeps its tensors and other modules apart from its attributes."""
     if not is_module(layer):
@@ -61,7 +65,8 @@ def restore(module: torch.nn.Module, saved: ModuleState) -> None:
     for name, parameter in module.named_parameters():
         parameter.requires_grad_(name not in frozen).grad = saved["gradients"][name]
     for name, each in module.named_modules():
-        vars(each).update(saved["numbers"][name])
+        for attribute, number in saved["numbers"][name].items() - _numbers(each).items():
+            setattr(each, attribute, number)
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -70,4 +75,5 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _numbers(module: torch.nn.Module) -> dict[str, object]:
-    return {name: each for name, each in vars(module).items() if name[0] != "_" and type(each) in (bool, int, float)}
+    own = {**vars(module), "training": module.training}  # A scripted module keeps that elsewhere.
+    return {name: each for name, each in own.items() if name[0] != "_" and type(each) in (bool, int, float)}

@@ -1,4 +1,4 @@
-"""The end of a PyTorch or JAX group's `run_fn`, where each worker may have saved a shard of the model."""
+"""Brings the files of a group's workers together, as each may have saved a shard of the model."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from tfx_flock.recovery.collective import Collective
 from tfx_flock.storage.location import Location
 
 
-def gather_model(workers: Collective, folder: str) -> None:
+def gather_files(workers: Collective, folder: str, occasion: str) -> None:
     """Adds to the chief's `folder` the files that only other workers have in theirs, as a shared disk would have.
 
     Every worker must call it, so the model counts only once all have finished, as under torchrun.
     """
-    workers.meet("the end of run_fn")
+    workers.meet(occasion)
     own = Location.of(folder)
     first, *others = workers.all_gather(list[str], [entry.name for entry in own.walk() if not entry.is_folder])
     owners = {name: rank for rank, names in reversed(list(enumerate(others, 1))) for name in names}
