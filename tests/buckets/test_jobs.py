@@ -19,7 +19,7 @@ from tests.e2e.test_trainer import reference
 from tests.support.family import ancestor
 from tests.support.steps import MODULES, Steps, artifact
 from tests.support.waiting import is_alive, until
-from tfx_flock import ConfigError, FlockError, JobError, Replicas, Search, Vertex, cli, training
+from tfx_flock import ConfigError, FlockError, JobError, Replicas, Search, Vertex, best_trial_dir, cli, training
 from tfx_flock.runtime import staging
 
 on_s3 = pytest.mark.parametrize("scheme", ["s3"])
@@ -209,3 +209,12 @@ def test_a_last_save_that_does_not_fit_in_the_notice_gives_way_to_the_periodic_o
 
     assert step.noted("weights")[-1]["weights"] == reference("keras")
     assert [each["epoch"] for each in step.noted("epoch")] == [0, 1, 2, 0, 2, 3]  # A restart repeats the first step.
+
+
+def test_a_loops_files_and_a_trials_own_files_come_back_from_a_bucket(step):
+    step.tune("own_files", 1, Search(keep_best=1))
+    assert (Path(best_trial_dir(str(step.output("tuner_results")))) / "model/size.txt").read_text() == "2"
+    step.execution += 1
+    step.train("own_files", Replicas(checkpoint_interval=0), faults={"3": "kill"})
+    assert step.result() == {"step": 1}
+    assert [each["step"] for each in step.noted("step")] == [0, 1, 2, 3, 3, 4]

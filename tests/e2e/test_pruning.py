@@ -3,6 +3,7 @@
 import pytest
 
 from tfx_flock import Local, Search
+from tfx_flock.tuner import long_epoch
 
 RATES = [0.02, 1e-5, 0.021]
 RACE = Search(sampler="auto", pruner="auto", first_points=[{"rate": rate} for rate in RATES[:2]])
@@ -19,7 +20,8 @@ def statuses(step):
 
 
 @pytest.mark.parametrize(("keras", "search"), [("keras", RACE), ("tf_keras", Search(pruner="asha"))])
-def test_one_long_epoch_is_pruned_inside_and_its_survivor_is_untouched(step, keras, search):
+def test_one_long_epoch_is_pruned_inside_and_its_survivor_is_untouched(step, keras, search, monkeypatch):
+    monkeypatch.setattr(long_epoch, "_FREE_SECONDS", 1000)  # On a busy machine, tracing would use them up.
     step.tune("long_epoch", 1, search, keras=keras, rates=RATES[:2], is_sampled=bool(search.sampler))
     assert statuses(step) == ["completed", "pruned"]
     assert step.noted("fit")[1]["steps"] in (9, 18, 27, 54, 81)

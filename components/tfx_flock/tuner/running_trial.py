@@ -138,8 +138,8 @@ class RunningTrial:
         """The names of its directory and of its weights, where they may be needed."""
         worker, metrics, objective = self._worker, self.trial.metrics, self._worker.objective.name
         score = float(metrics.get_best_value(objective)) if metrics.exists(objective) else math.nan
-        may_have_own_files = worker.user.has_own_trials and not confirming.round_of(self.id)
-        is_kept = worker.search.keep_best and may_have_own_files and math.isfinite(score)
+        can_place = worker.search.keep_best and math.isfinite(score) and not confirming.round_of(self.id)
+        is_kept = can_place and worker.files.has_users_files(self.id)
         files = None
         if worker.keeps_files or (is_kept and self._weights.is_among_best(score)):
             files = worker.files.upload(self.id, trial_file_name(self._lease, None))

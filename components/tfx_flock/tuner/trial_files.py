@@ -11,6 +11,8 @@ from tfx_flock.storage.location import Location
 
 EPOCHS_FOLDER = "tfx-flock-epochs"
 """Our own, inside a trial's directory."""
+_NOT_THE_USERS = (EPOCHS_FOLDER, "checkpoint.", "build_config.json")
+"""The others are keras-tuner's."""
 
 
 class TrialFiles:
@@ -28,6 +30,10 @@ class TrialFiles:
             if name := find_checkpoint():
                 archive.fetch(self._store / name, folder)
         return self._present[trial_id]
+
+    def has_users_files(self, trial_id: str) -> bool:
+        folder = self._present.get(trial_id)
+        return any(not each.name.startswith(_NOT_THE_USERS) for each in folder.iterdir()) if folder else False
 
     def upload(self, trial_id: str, name: str) -> str | None:
         """Returns `name`, or None if the trial wrote nothing. The object counts once the coordinator accepts it."""
