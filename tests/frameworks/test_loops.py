@@ -307,6 +307,22 @@ def the_best_model_is_a_copy(step):
     return numbers(model), numbers(state["best"])
 
 
+class Unreadable:
+    @property
+    def __dict__(self):
+        raise OSError("closed")
+
+
+def an_object_in_scope_raises(step):
+    _connection = Unreadable()
+    state, start = training.restore_checkpoint({"total": 0})
+    for number in range(start, 6):
+        step()
+        state["total"] += number
+        training.save_checkpoint(state, number + 1)
+    return state
+
+
 def a_part_needs_pickle(step):
     state, start = training.restore_checkpoint({"rows": iter(range(9))})
     for number in range(start, 6):
@@ -327,6 +343,7 @@ def a_part_needs_pickle(step):
         (history_comes_late, "history changes, and did not exist"),
         (generator_comes_late, "draws did not exist"),
         (the_best_model_is_a_copy, "state['best'] is another object"),
+        (an_object_in_scope_raises, "raised OSError"),
         (a_part_needs_pickle, "state['rows'] cannot be stored"),
     ],
 )

@@ -8,7 +8,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.e2e.test_vertex import VERTEX
 from tests.support import torchrun
-from tfx_flock import JobError, Replicas, Search, best_trial_dir
+from tfx_flock import JobError, Local, Replicas, Search, best_trial_dir
 
 TWO = Replicas(workers=2, checkpoint_interval=0)
 OF_ONE_LAUNCH = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE")
@@ -49,7 +49,8 @@ def test_two_workers_give_torchruns_result_through_a_kill_and_a_notice(
 
 
 def test_the_processes_of_one_worker_get_torchruns_variables_and_keep_all_their_shards(step, under_torchrun):
-    step.train("torch_loops", Replicas(processes_per_worker=2, max_restarts=0), saves_shards=True)
+    step.backend = Local(env={"CUDA_VISIBLE_DEVICES": "0,1"})  # They are only counted.
+    step.train("torch_loops", Replicas(processes_per_worker="gpu", max_restarts=0), saves_shards=True)
 
     def variables(workers):
         kinds = ("RANK", "WORLD", "LOCAL_", "GROUP_", "ROLE_", "MASTER_", "TORCH")

@@ -80,6 +80,13 @@ def test_two_workers_train_beside_an_evaluator(step, settings, objects):
     until(lambda: not objects())
 
 
+def test_workers_reach_the_chiefs_own_ports_and_resume_together(step, settings):
+    step.backend = settings
+    step.train("own_files", Replicas(workers=2, checkpoint_interval=0), faults={"3": "kill"})
+    assert step.result() == {"step": 1}
+    assert [each["step"] for each in step.noted("step")].count(2) == 2
+
+
 @BOTH_KINDS
 def test_the_error_has_the_replicas_traceback(step, settings, objects):
     step.backend = settings

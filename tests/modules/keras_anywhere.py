@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tests.modules import outside
+from tfx_flock import training
 
 X = np.random.RandomState(0).normal(size=(640, 3)).astype("float32")
 Y = X @ np.array([[1.0], [2.0], [3.0]], "float32")
@@ -42,12 +43,25 @@ def run_fn(fn_args):
     if config.get("one_batch"):
         data = {"x": tf.data.Dataset.from_tensor_slices((X[:32], Y[:32])).batch(32)}
     model = build(keras_tuner.HyperParameters(), config.get("dropout", 0.1))
+    if config.get("own_loop"):
+        train_by_hand(config, model)
+        outside.save_result(fn_args, weights=model.get_weights()[0].tolist())
+        return
     witness = keras.callbacks.LambdaCallback(
         on_epoch_begin=lambda epoch, _: (outside.note(config, "epoch", epoch=epoch), outside.strike(config, epoch))
     )
     history = model.fit(**data, epochs=5, verbose=0, callbacks=[witness])
     outside.save_result(fn_args, history=history.history, weights=model.get_weights()[0].tolist())
     outside.note(config, "tensorflow", has_started=_has_started())
+
+
+def train_by_hand(config, model):
+    model.optimizer.build(model.trainable_variables)
+    for epoch in range(training.restore_checkpoint(model), 5):
+        outside.note(config, "epoch", epoch=epoch)
+        outside.strike(config, epoch)
+        model.train_on_batch(X[:32], Y[:32])
+        training.save_checkpoint(model, epoch + 1)
 
 
 def _has_started():

@@ -33,14 +33,12 @@ class Surroundings:
 
     def __init__(self, given: object) -> None:
         self._lines, own = call_site.lines(), _parts_of(given)
-        self._first = scope.search(_variables(call_site.user_frames()), own)
-        self._drop_parts_of_modules(own)
-        self._known = [*filter(stateful.is_stateful, own.values()), *self._first.objects.values()]
-        self._sizes = [len(stateful.keras_variables(each)) for each in self._known]
-        held = _ids_of_arrays(self._known)
-        self._mutable = {path: each for path, each in self._first.mutable.items() if id(each) not in held}
-        self._marks = {path: scope.mark(each) for path, each in self._mutable.items()}
-        self._slots = {path: dict(scope.slots_of(each).items) for path, each in self._first.owners.items()}
+        self._fault: str | None = None
+        try:
+            self._note_start(_variables(call_site.user_frames()), own)
+        except Exception as error:  # Looking at the user's objects must not fail their training.
+            self._fault = f"reading what is in its scope raised {error!r:.300}"
+            self._note_start({}, {})
         self._handed_back = own
         self._late_marks: dict[str, object] | None = None
         self.is_in_doubt = False
@@ -63,6 +61,8 @@ class Surroundings:
 
     def encode(self, given: object, step: int, put: values.Put) -> Saved:
         """Raises trees.Unsavable, also if a restart would lose something."""
+        if self._fault:
+            raise trees.Unsavable(self._fault)
         own, frames = _parts_of(given), call_site.user_frames()
         names = [local_names.of(frame, self._lines) for frame in frames]
         known = {*own, *map(id, self._known), *_ids_of_arrays(self._known)}
@@ -93,6 +93,16 @@ class Surroundings:
             assert slots.put is not None
             for name, node in nodes.items():
                 slots.put(name, trees.decode(node, slots.items.get(name), get))
+
+    def _note_start(self, variables: Mapping[str, object], own: Mapping[int, object]) -> None:
+        self._first = scope.search(variables, own)
+        self._drop_parts_of_modules(own)
+        self._known = [*filter(stateful.is_stateful, own.values()), *self._first.objects.values()]
+        self._sizes = [len(stateful.keras_variables(each)) for each in self._known]
+        held = _ids_of_arrays(self._known)
+        self._mutable = {path: each for path, each in self._first.mutable.items() if id(each) not in held}
+        self._marks = {path: scope.mark(each) for path, each in self._mutable.items()}
+        self._slots = {path: dict(scope.slots_of(each).items) for path, each in self._first.owners.items()}
 
     def _drop_parts_of_modules(self, own: Mapping[int, object]) -> None:
         """A submodule is saved with the module that holds it, and a loader that has no state to give needs none."""
