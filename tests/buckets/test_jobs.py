@@ -211,6 +211,7 @@ def test_a_last_save_that_does_not_fit_in_the_notice_gives_way_to_the_periodic_o
     assert [each["epoch"] for each in step.noted("epoch")] == [0, 1, 2, 0, 2, 3]  # A restart repeats the first step.
 
 
+@on_s3
 def test_a_loops_files_and_a_trials_own_files_come_back_from_a_bucket(step):
     step.tune("own_files", 1, Search(keep_best=1))
     assert (Path(best_trial_dir(str(step.output("tuner_results")))) / "model/size.txt").read_text() == "2"
