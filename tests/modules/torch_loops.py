@@ -62,7 +62,6 @@ def run_fn(fn_args):
         early = torch.load(os.path.join(fn_args.serving_model_dir, "early.pt"))["4.bias"].item()
         outside.save_result(fn_args, losses=state["losses"], weights=weights, early=early)
     if dist.is_initialized():
-        dist.barrier()  # Gloo can deadlock if the group ends while its last message is being freed.
         dist.destroy_process_group()
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 import types
 
 LAUNCHER = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
@@ -45,4 +46,8 @@ if __name__ == "__main__":
     module, folder, config = sys.argv[1:]
     sys.modules["tfx_flock"] = types.SimpleNamespace(training=_helpers_that_do_nothing(folder))
     arguments = types.SimpleNamespace(custom_config=json.loads(config), serving_model_dir=f"{folder}/model")
+    # Gloo can deadlock as it frees a group, so this process leaves that to its exit.
+    importlib.import_module("torch.distributed").destroy_process_group = lambda: None
     importlib.import_module(module).run_fn(arguments)
+    time.sleep(1)  # Its peers may still be reading its last message.
+    os._exit(0)

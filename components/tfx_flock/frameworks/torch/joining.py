@@ -1,9 +1,10 @@
-"""Notices whether PyTorch's workers train one model. It changes nothing that they do."""
+"""Notices whether PyTorch's workers train one model. It changes nothing that they compute."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import torch
 
 _COMPARED_TENSORS, _COMPARED_NUMBERS = 8, 2**16
+_SETTLING_SECONDS = 0.1
 
 
 def install(patches: Patches, group: Group) -> Patch:
@@ -35,6 +37,8 @@ def _watching(library: ModuleType, patches: Patches, group: Group) -> Iterator[N
 
     def destroy_process_group(original: Callable[..., None], *args: object, **kwargs: object) -> None:
         notice_group()
+        # Gloo deadlocks if a group is freed while its threads still wait for the GIL to free its last message.
+        time.sleep(_SETTLING_SECONDS)
         original(*args, **kwargs)
 
     def notice_group() -> None:
