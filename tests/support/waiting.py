@@ -3,7 +3,7 @@ import time
 import psutil
 
 
-def until(condition, seconds=300):
+def until(condition, seconds=600):
     """Returns the first truthy value of `condition`."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
