@@ -31,7 +31,9 @@ def is_kept(args: TrainingArguments) -> bool:
 
 
 def _should_save(original: Callable[[TrainingArguments], bool], args: TrainingArguments) -> bool:
-    if original(args) or not args.load_best_model_at_end or args.fsdp or args.deepspeed:
-        return original(args)
+    if original(args):
+        return True
+    if not args.load_best_model_at_end or args.fsdp or args.deepspeed:
+        return False
     is_private = Path(args.output_dir).resolve().is_relative_to(Path(tempfile.gettempdir()).resolve())
     return is_private and not is_kept(args)
