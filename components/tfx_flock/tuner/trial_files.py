@@ -11,7 +11,7 @@ from tfx_flock.storage.location import Location
 
 EPOCHS_FOLDER = "tfx-flock-epochs"
 """Our own, inside a trial's directory."""
-_NOT_THE_USERS = (EPOCHS_FOLDER, "checkpoint.", "build_config.json")
+_NOT_THE_USERS = (EPOCHS_FOLDER, "checkpoint.weights.h5", "build_config.json")
 """The others are keras-tuner's."""
 
 
@@ -33,7 +33,7 @@ class TrialFiles:
 
     def has_users_files(self, trial_id: str) -> bool:
         folder = self._present.get(trial_id)
-        return any(not each.name.startswith(_NOT_THE_USERS) for each in folder.iterdir()) if folder else False
+        return any(each.name not in _NOT_THE_USERS for each in folder.iterdir()) if folder else False
 
     def upload(self, trial_id: str, name: str) -> str | None:
         """Returns `name`, or None if the trial wrote nothing. The object counts once the coordinator accepts it."""
