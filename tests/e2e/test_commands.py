@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 
 import pytest
 
@@ -90,6 +91,32 @@ def test_a_search_is_followed_and_stopped_with_its_best_so_far(step):
         assert re.findall(r"x is \d", said) == ["x is 2"]
     assert "no such trial" in tfx_flock("logs", str(step.root), "--trial", "9").stderr
     assert as_json("stop", step.root) == {"stopped": []}
+
+
+def test_a_search_is_steered_and_keeps_to_it_when_its_coordinator_dies(step):
+    search = step.in_background(step.tune, search=Search(timeout=3000), faults={"0": "hold", "2": "wait"}, trials=3)
+    until(lambda: len(step.noted("started")) == 3 and len(step.ledger().leases) == 2 == len(step.ledger().trials) - 1)
+    for words, problem in {
+        ("extend",): "Say what to raise",
+        ("extend", "--trials", "2"): "max_trials is 3, and can only be raised",
+        ("extend", "--trials", "+5"): "must be the new total",
+        ("extend", "--budget", "9"): "no budget to raise. Use --trials or --timeout",
+        ("extend", "--timeout", "999999"): "the backend's own timeout would cancel the job",
+        ("stop", "--trial", "1"): "it has ended already. Running now: 0, 2",
+        ("stop", "--trial", ""): "no such trial",
+    }.items():
+        assert problem in tfx_flock(*words, str(step.root)).stderr
+
+    assert as_json("stop", step.root, "--trial", "00") == {"stopped_trial": "0"}
+    until(lambda: not is_alive(next(each["pid"] for each in step.noted("started") if each["x"] == 0)))
+    assert as_json("extend", step.root, "--trials", 11, "--timeout", 4000) == {"max_trials": 11, "timeout": 4000}
+    os.kill(next(each["pid"] for each in step.noted("built") if each["is_chief"]), signal.SIGKILL)
+    (step.notes / "go").touch()
+
+    assert [row["x"] for row in search.result()] == list(range(1, 11))
+    assert [each["x"] for each in step.noted("started")].count(0) == 1
+    assert list(load_search(step.output("tuner_results")).status) == ["stopped", *["completed"] * 10]
+    assert "No search is running" in tfx_flock("extend", str(step.root), "--trials", "20").stderr
 
 
 def test_a_step_with_no_logs_yet_says_so(tmp_path):

@@ -38,6 +38,10 @@ class ListScheduler:
         self.proposed += 1
         return events.Proposed(trial=str(self.proposed - 1), values={"x": self.proposed - 1})
 
+    def extend(self, max_trials):
+        self.trials = max_trials
+        return events.Extended(limit="max_trials", value=max_trials)
+
     def on_declared(self, trial_id, declarations):
         return events.Declared(trial=trial_id, declarations=declarations)
 

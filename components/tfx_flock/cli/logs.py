@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tfx_flock.cli import output
+from tfx_flock.cli.steering import is_same_trial
 from tfx_flock.errors import ConfigError, DataError
 from tfx_flock.runtime import logs
 
@@ -47,7 +48,7 @@ class _Log:
 
     def _is_wanted(self, line: str) -> bool:
         if mark := logs.TRIAL_MARK.search(line):
-            self._is_inside = _is_same(mark[1], self._trial or "")
+            self._is_inside = is_same_trial(mark[1], self._trial or "")
         was_inside, self._is_inside = self._is_inside, self._is_inside and not line.endswith(logs.END_MARK)
         return was_inside or not self._trial
 
@@ -132,12 +133,8 @@ def _explain_silence(arguments: Namespace, state: State, is_running: bool) -> No
 
     if arguments.trial and not is_running:
         ids = [*ledger.trials, *ledger.repeats] if (ledger := states.read(state)) else []
-        if not any(_is_same(known, arguments.trial) for known in ids):
+        if not any(is_same_trial(known, arguments.trial) for known in ids):
             span = f"Its trials are {ids[0]} to {ids[-1]}." if ids else "It has none."
             raise DataError(f"--trial {arguments.trial}: the search has no such trial. {span}")
     subject = f"Trial {arguments.trial}" if arguments.trial else "The step"
     print(f"{subject} has no output{' yet' if is_running else ' in its logs'}.", file=sys.stderr, flush=True)
-
-
-def _is_same(trial: str, typed: str) -> bool:
-    return bool(typed) and trial.lstrip("0") == typed.strip().lstrip("0")

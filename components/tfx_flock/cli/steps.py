@@ -1,4 +1,4 @@
-"""`tfx-flock status`, `report`, `stop` and `cancel`."""
+"""`tfx-flock status`, `report`, `stop`, `extend` and `cancel`."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tfx_flock.cli import steering
 from tfx_flock.cli.output import show
 from tfx_flock.errors import ConfigError, DataError
 
@@ -23,13 +24,24 @@ def register(add: Callable[..., ArgumentParser]) -> None:
     status = add("status", help="show where each step stands")
     report = add("report", help="draw report.html for the latest search, or lay several searches over each other")
     stop = add("stop", help="end every running search now, and publish its best so far")
+    extend = add("extend", help="raise a running search's trials, budget or time")
     cancel = add("cancel", help="end every running step, with no outputs")
-    for parser, run in ((status, _status), (report, _report), (stop, _stop), (cancel, _cancel)):
+    for parser, run in {
+        status: _status,
+        report: _report,
+        stop: _stop,
+        extend: steering.extend,
+        cancel: _cancel,
+    }.items():
         parser.add_argument("path", help="a state directory, a pipeline root or a tuner_results artifact")
         parser.add_argument("--json", action="store_true", help="print JSON")
         parser.set_defaults(run=run)
     report.add_argument("others", nargs="*", metavar="path", help="searches to compare it with")
     report.add_argument("--output", "-o", help="the file to write (default: report.html)")
+    stop.add_argument("--trial", metavar="ID", help="stop only this trial, and let the search go on")
+    extend.add_argument("--trials", type=steering.count, dest="max_trials", metavar="N", help="the new max_trials")
+    extend.add_argument("--budget", type=steering.count, metavar="N", help="the new Search(budget=...)")
+    extend.add_argument("--timeout", type=steering.count, metavar="SECONDS", help="the new Search(timeout=...)")
 
 
 def _status(arguments: Namespace) -> int:
@@ -78,6 +90,8 @@ def _stop(arguments: Namespace) -> int:
     from tfx_flock.storage.polling import Backoff
     from tfx_flock.storage.signals import Signal
 
+    if arguments.trial is not None:
+        return steering.stop_trial(arguments)
     steps = {state: status.describe(state) for state in states.find(arguments.path)}
     running = {state: step for state, step in steps.items() if step.state == "running" and step.kind == "tuner"}
     for step in running.values():

@@ -58,6 +58,13 @@ def fingerprint(step: Step, data_version: str | None) -> dict[str, str]:
     return described
 
 
+def spans(step: Step) -> list[int]:
+    """ExampleGen notes a span as a custom property, and an Importer as a property."""
+    stored = [artifact.mlmd_artifact for artifact in step.inputs.get("examples", ())]
+    noted = [kept["span"] for each in stored for kept in (each.properties, each.custom_properties) if "span" in kept]
+    return sorted({span.int_value for span in noted if span.HasField("int_value")})
+
+
 def digest_of_files(step: Step) -> str:
     """Of the names and sizes of all the inputs' files, and of their bytes as far as they can be read quickly."""
     digest, files = hashlib.sha256(), []

@@ -98,7 +98,7 @@ class Jobs:
         address, price = backends.address_of(self._settings), self._settings.hourly_cost(machines)
         here = (socket.gethostname(), os.getpid())
         self._current.submitted.write(
-            notes.Submitted(step.kind, step.title, address, *here, machines, price, self._choice)
+            notes.Submitted(step.kind, step.title, address, *here, machines, price, self._choice, self._timeout)
         )
 
     def see_through(self) -> None:

@@ -66,7 +66,7 @@ class Summary:
 
     def __str__(self) -> str:
         counts, total = self.trials, f"/{self.max_trials}" if self.max_trials else ""
-        shown = [name for name in ("running", "pruned", "diverged", "failed") if counts[name]]
+        shown = [name for name in ("running", "pruned", "diverged", "failed", "stopped") if counts[name]]
         parts = [f"{self.done}{total} trials done" + "".join(f", {counts[name]} {name}" for name in shown)]
         if self.best:
             parts.append(f"best {self.objective} {self.best.score:.5g}" + " (unfinished)" * self.best.is_unfinished)
@@ -113,10 +113,10 @@ def strict_json(value: object) -> object:
 
 def _seconds_left(ledger: Ledger, now: float) -> float | None:
     estimates = []
-    if timeout := ledger.opened.timeout:
+    if timeout := ledger.limit("timeout"):
         estimates.append(ledger.run_started + timeout - now)
-    if ledger.opened.budget and ledger.leader:
-        estimates.append((ledger.opened.budget - ledger.work()) * ledger.full_trial_seconds / ledger.opened.workers)
+    if (budget := ledger.limit("budget")) and ledger.leader:
+        estimates.append((budget - ledger.work()) * ledger.full_trial_seconds / ledger.opened.workers)
     settled = [trial.attempts[-1] for trial in ledger.trials.values() if trial.is_settled]
     if settled and (limit := _max_trials(ledger)):
         each = sum((attempt.ended or 0) - attempt.started for attempt in settled) / len(settled)
@@ -128,5 +128,5 @@ def _seconds_left(ledger: Ledger, now: float) -> float | None:
 
 def _max_trials(ledger: Ledger) -> int | None:
     """keras-tuner takes any number for `max_trials`, infinity included."""
-    given = ledger.opened.max_trials
+    given = ledger.limit("max_trials")
     return math.ceil(given) if given and math.isfinite(given) else None

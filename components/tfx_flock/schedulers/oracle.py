@@ -56,10 +56,8 @@ class OracleScheduler:
         self._sampler.before_replay(sum(isinstance(event, events.Proposed) for event in history))
         for event in history:
             match event:
-                case events.Opened():
-                    if ledger.is_empty:
-                        compat.reseed(oracle, event.seed)
-                    oracle.max_trials = event.max_trials  # It sets the width of trial ids.
+                case events.Opened() if ledger.is_empty:
+                    compat.reseed(oracle, event.seed)
                 case events.Proposed():
                     compat.create_trial(oracle, functools.partial(self._repeat, event))
                     self._on_proposed(event.values, event.warm)
@@ -72,6 +70,7 @@ class OracleScheduler:
             if isinstance(event, events.Proposed | events.Settled):
                 state = event.state or state
             ledger.apply(event)
+            oracle.max_trials = ledger.limit("max_trials")  # It sets the width of trial ids.
         oracle.max_trials = max_trials
         self._sampler.after_replay(state)
         self._growth()
@@ -94,6 +93,10 @@ class OracleScheduler:
             space=self._growth(),
             state=self._sampler.changed_state(),
         )
+
+    def extend(self, max_trials: int) -> events.Extended:
+        self._oracle.max_trials = max_trials
+        return events.Extended(limit="max_trials", value=max_trials)
 
     def on_declared(self, trial_id: str, declarations: Space) -> events.Declared:
         try:

@@ -53,6 +53,9 @@ class Pruning(abc.ABC):
     def suggest(self) -> events.Proposed | None:
         return self._inner.suggest()
 
+    def extend(self, max_trials: int) -> events.Extended:
+        return self._inner.extend(max_trials)
+
     def on_declared(self, trial_id: str, declarations: Space) -> events.Declared:
         return self._inner.on_declared(trial_id, declarations)
 

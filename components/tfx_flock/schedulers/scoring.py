@@ -10,7 +10,7 @@ from keras_tuner.engine.trial import Trial as KerasTrial
 
 from tfx_flock import jsonable
 from tfx_flock.schedulers import space
-from tfx_flock.search.events import Finished, Objective, Report, Settled, TrialStatus
+from tfx_flock.search.events import Finished, Objective, Outcome, Report, Settled, TrialStatus
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.space import Values
 
@@ -26,6 +26,8 @@ def settle(oracle: keras_tuner.Oracle, objective: Objective, result: Finished, p
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about a NaN score
         oracle.end_trial(trial)
+    if result.outcome is Outcome.STOPPED:
+        return Settled(trial=result.trial, status=TrialStatus.STOPPED)
     if not is_scored:
         return Settled(trial=result.trial, status=TrialStatus.FAILED, message=problem)
     return _settled(trial, objective, result)

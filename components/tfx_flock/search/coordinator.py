@@ -18,6 +18,7 @@ from tfx_flock.search.scheduler import Decision, Scheduler
 from tfx_flock.search.space import Space
 from tfx_flock.search.workers import Workers
 from tfx_flock.settings.work import Search
+from tfx_flock.storage.signals import Limit
 
 MAX_LOST_LEASES = 20
 """Pre-emption is not the trial's fault, but a trial that always takes its machine down must end too."""
@@ -30,6 +31,7 @@ _ROUNDING = 1e-9
 _ROUNDS_TO_SPARE = 1
 """For the trials in flight, before the finalists run again."""
 _HEARTBEATS_PER_SECOND = 50
+_BY_HAND = "it was stopped by hand"
 
 
 def heartbeat_interval(workers: int, lease_timeout: float) -> float:
@@ -94,6 +96,8 @@ class Coordinator:
         self.rules = rules
         self.max_trials = messages.MAX_STEP
         """A limit that user code has set during the search, below the scheduler's own."""
+        self.wanted_trials = 0
+        """The `max_trials` that has been asked for by hand, which the scheduler must hear before it is recorded."""
         self.reached_limit: FailureLimit | None = None
         self._scheduler, self._clock = scheduler, clock
         self._declared_so_far: dict[str, Space] = {}
@@ -149,10 +153,12 @@ class Coordinator:
     def assign(self, worker: str) -> Trial | None:
         """The trial that an enrolled worker is to run: the one it holds, or else the next that waits."""
         self._last_work = self._clock()
-        if worker not in self.ledger.leases and self.ledger.waiting and not self.ledger.ended:
+        while worker not in self.ledger.leases and self.ledger.waiting and not self.ledger.ended:
             trial = next(iter(self.ledger.waiting.values()))
             self._holds.pop(worker, None)
             self.record(events.Started(trial=trial.id, attempt=len(trial.attempts) + 1, worker=worker))
+            if trial.must_stop:
+                self._lose(worker, Outcome.STOPPED, _BY_HAND)
         if worker in self.ledger.leases:
             self.workers.between_trials.discard(worker)
         else:
@@ -168,6 +174,23 @@ class Coordinator:
     def lower_limit(self, max_trials: int | None) -> None:
         if max_trials is not None:
             self.max_trials = min(self.max_trials, max_trials)
+
+    def extend(self, limit: Limit, value: int) -> None:
+        """Raises a limit that the search has. Asking again changes nothing."""
+        if self.ledger.ended or value <= (self.ledger.limit(limit) or math.inf):
+            return
+        if limit != "max_trials":
+            self.record(events.Extended(limit=limit, value=value))
+        elif self.max_trials == messages.MAX_STEP:
+            self.wanted_trials = max(self.wanted_trials, value)
+
+    def stop_trial(self, trial_id: str) -> None:
+        """Ends it for good, unless it has a result already. Asking again changes nothing."""
+        trial = self.ledger.trials.get(trial_id)
+        if trial and not (trial.result or trial.must_stop or self.ledger.ended):
+            self.record(events.StopRequested(trial=trial_id))
+            if trial.status is TrialStatus.RUNNING:
+                self._lose(trial.attempts[-1].worker, Outcome.STOPPED, _BY_HAND)
 
     def progress(self, request: messages.Progress) -> Decision:
         trial = self._held(request)
@@ -278,7 +301,7 @@ class Coordinator:
 
     def room_in_budget(self) -> int:
         """How many more trials may start now. One in flight counts in full, until it is pruned."""
-        if not (budget := self.rules.search.budget):
+        if not (budget := self.ledger.limit("budget")):
             return messages.MAX_STEP
         ledger = self.ledger
         return math.ceil(budget - ledger.work() - len(ledger.waiting) - len(ledger.leases) - _ROUNDING)
@@ -330,7 +353,7 @@ class Coordinator:
         return error
 
     def _deadline(self) -> tuple[float, EndReason]:
-        timeout = self.ledger.run_started + (self.rules.search.timeout or math.inf)
+        timeout = self.ledger.run_started + (self.ledger.limit("timeout") or math.inf)
         return min((timeout, EndReason.TIMEOUT), (self.rules.money_lasts_until, EndReason.MAX_COST))
 
     def _held(self, lease: messages.Lease) -> Trial | None:
@@ -347,7 +370,7 @@ class Coordinator:
         if (trial := self.ledger.leases.get(worker)) is None:
             return
         crashes, attempt = self.rules.search.max_crashes_per_trial, len(trial.attempts)
-        limits = {Outcome.CRASHED: crashes, Outcome.LOST: MAX_LOST_LEASES, Outcome.TIMED_OUT: 1}
+        limits = {Outcome.CRASHED: crashes, Outcome.LOST: MAX_LOST_LEASES, Outcome.TIMED_OUT: 1, Outcome.STOPPED: 1}
         limit = {**limits, Outcome.ERROR: self.rules.max_retries + 1}.get(outcome, math.inf)
         # A trial that saves is getting on, but not if each attempt has to start again.
         counts_all = outcome is Outcome.ERROR or trial.count(outcome) >= _LIMITS_WITH_PROGRESS * limit

@@ -12,6 +12,7 @@ from tfx_flock import jsonable
 from tfx_flock.errors import JournalError
 from tfx_flock.jsonable import JsonObject
 from tfx_flock.search.space import Space, Values
+from tfx_flock.storage.signals import Limit
 
 Direction = Literal["min", "max"]
 
@@ -25,6 +26,8 @@ class TrialStatus(str, enum.Enum):
     PRUNED = "pruned"
     DIVERGED = "diverged"
     FAILED = "failed"
+    STOPPED = "stopped"
+    """By `tfx-flock stop --trial`."""
     UNFINISHED = "unfinished"
     """The search has ended while it ran, and it is published, as it was already ahead of all completed trials."""
 
@@ -41,6 +44,7 @@ class Outcome(str, enum.Enum):
     LOST = "lost"
     TIMED_OUT = "timed_out"
     INTERRUPTED = "interrupted"
+    STOPPED = "stopped"
 
     @property
     def is_scored(self) -> bool:
@@ -152,6 +156,17 @@ class Opened(_Event):
     code: str | None = None
     """A hash of the user's modules."""
     warnings: list[str] = field(default_factory=list)
+    spans: list[int] = field(default_factory=list)
+    """Of the examples, as ExampleGen numbers them."""
+
+
+@dataclass(slots=True, kw_only=True)
+class Extended(_Event):
+    """A limit has been raised by hand. That holds in later runs too, until the user's own setting changes."""
+
+    KIND = "extended"
+    limit: Limit
+    value: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -247,6 +262,14 @@ class Led(_Event):
 
 
 @dataclass(slots=True, kw_only=True)
+class StopRequested(_Event):
+    """A trial is to be stopped by hand, and to get no further attempt."""
+
+    KIND = "stop_requested"
+    trial: str
+
+
+@dataclass(slots=True, kw_only=True)
 class Finished(_Event):
     """An attempt has ended."""
 
@@ -301,6 +324,7 @@ class Ended(_Event):
 
 Event = (
     Opened
+    | Extended
     | Proposed
     | Started
     | Declared
@@ -308,6 +332,7 @@ Event = (
     | Measured
     | Saved
     | Led
+    | StopRequested
     | Finished
     | Settled
     | Displaced
@@ -321,7 +346,7 @@ def without_repeats(history: Iterable[Event]) -> Iterator[Event]:
     for event in history:
         if isinstance(event, Proposed) and event.repeats:
             repeats.add(event.trial)
-        if isinstance(event, Opened | Ended) or event.trial not in repeats:
+        if isinstance(event, Opened | Extended | Ended) or event.trial not in repeats:
             yield event
 
 

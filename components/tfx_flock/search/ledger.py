@@ -13,6 +13,7 @@ from typing_extensions import assert_never
 from tfx_flock.search import events
 from tfx_flock.search.events import EndReason, Event, Objective, Outcome, TrialStatus
 from tfx_flock.search.space import Space, Values
+from tfx_flock.storage.signals import Limit
 
 _SHORTEST_SECONDS = 1e-9
 _PRUNED_SHARE = 0.05
@@ -65,6 +66,7 @@ class Trial:
     """The weights that it has stored while it runs."""
     declarations: Space = field(default_factory=list)
     """Of an attempt that was cut short."""
+    must_stop: bool = False
 
     @property
     def seconds(self) -> float:
@@ -116,6 +118,7 @@ class Ledger:
         self.first_time = self.run_started = self.last_time = 0.0
         self.pauses: list[tuple[float, float]] = []
         """When each later run began, and how long after the one before it."""
+        self._raised: dict[Limit, int] = {}
         self.space: Space = []
         self.trials: dict[str, Trial] = {}
         self.counts: Counter[TrialStatus] = Counter()
@@ -171,6 +174,11 @@ class Ledger:
         """An epoch stands for a trial's score only if that held for all completed ones, and all are of one fit."""
         return self.opened.publishes_unfinished and self._are_scores_peaks and len(self._fits) <= 1
 
+    def limit(self, name: Limit) -> float | None:
+        """The user's setting, unless it has been raised by hand."""
+        given: float | None = getattr(self.opened, name)
+        return self._raised.get(name, given)
+
     def work_since_gain(self) -> float:
         """In full trials. Points that were given count for nothing, as they look nowhere new."""
         return self._since_gain.in_full_trials(self.full_trial_seconds)
@@ -191,7 +199,7 @@ class Ledger:
             so_far = self._score_so_far(trial)
             score = (trial.lead.score if trial.lead else math.nan) if self.opened.keeps_weights else so_far
             is_ahead = max(self.objective.cost(so_far), self.objective.cost(score)) < to_beat
-            if is_ahead and not trial.repeats and trial.attempts[-1].outcome in _NOT_ITS_FAULT:
+            if is_ahead and not (trial.repeats or trial.must_stop) and trial.attempts[-1].outcome in _NOT_ITS_FAULT:
                 found.append((trial, score))
         return min(found, key=lambda pair: (self.objective.cost(pair[1]), pair[0].number), default=None)
 
@@ -271,6 +279,8 @@ class Ledger:
         match event:
             case events.Opened():
                 self._open(event, previous_time)
+            case events.Extended():
+                self._raised[event.limit] = event.value
             case events.Proposed():
                 self._propose(event)
             case events.Started():
@@ -290,6 +300,8 @@ class Ledger:
                 self[event.trial].attempts[-1].has_saved = True
             case events.Led():
                 self[event.trial].lead = event
+            case events.StopRequested():
+                self[event.trial].must_stop = True
             case events.Finished():
                 self._finish(self[event.trial], event)
             case events.Settled():
@@ -334,6 +346,8 @@ class Ledger:
             self.pauses.append((event.time, event.time - previous_time))
             self.ended, self.run_started, self.run_failures = None, event.time, []
             self._failed_in_run.clear()
+            unchanged = [name for name in self._raised if getattr(event, name) == getattr(self.opened, name)]
+            self._raised = {name: self._raised[name] for name in unchanged}
             # The workers of an earlier run are gone, and were last known to work back then.
             for trial in list(self.leases.values()):
                 self._finish(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tfx_flock.search.events import Declared, Event, Objective, Progressed, Proposed, Settled
+from tfx_flock.search.events import Declared, Event, Extended, Objective, Progressed, Proposed, Settled
 from tfx_flock.search.ledger import Trial
 from tfx_flock.search.space import Space
 
@@ -43,6 +43,9 @@ class Scheduler(Protocol):
 
     def suggest(self) -> Proposed | None:
         """None if there is nothing to try until another trial has ended."""
+
+    def extend(self, max_trials: int) -> Extended:
+        """Lets it suggest that many trials in all."""
 
     def on_declared(self, trial_id: str, declarations: Space) -> Declared:
         """Learns hyperparameters that a running trial has declared."""

@@ -7,11 +7,13 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable
+from typing import get_args
 
 from tfx_flock.processes import activity
 from tfx_flock.search.coordinator import Coordinator
 from tfx_flock.search.events import EndReason, Event, Proposed, Settled
 from tfx_flock.search.scheduler import Scheduler
+from tfx_flock.storage.signals import Limit
 
 SchedulerCall = Callable[[], Event | None]
 
@@ -41,6 +43,7 @@ class SchedulerQueue:
         self._scheduler = scheduler
         self._declined = False
         self._reason: EndReason | None = None
+        self._limits = self._present_limits()
         self._proposal_seconds = 0.0
         self._trial_seconds = 0.0
 
@@ -54,6 +57,10 @@ class SchedulerQueue:
             return [functools.partial(self._scheduler.on_result, trial) for trial in trials]
         if ledger.ended or coordinator.awaits_space or coordinator.reached_limit:
             return []
+        if coordinator.wanted_trials > (ledger.limit("max_trials") or 0):
+            return [functools.partial(self._scheduler.extend, coordinator.wanted_trials)]
+        if self._limits != (limits := self._present_limits()):
+            self._limits, self._reason = limits, None
         is_quiet = not ledger.leases and not ledger.waiting
         room = min(coordinator.max_trials - len(ledger.trials), coordinator.room_in_budget())
         reason = coordinator.reason_to_wind_down()
@@ -80,6 +87,9 @@ class SchedulerQueue:
             took = (attempt.ended or 0.0) - attempt.started
             self._trial_seconds = 0.8 * (self._trial_seconds or took) + 0.2 * took
         self._coordinator.record(event)
+
+    def _present_limits(self) -> list[float | None]:
+        return [self._coordinator.ledger.limit(name) for name in get_args(Limit)]
 
     def _lookahead(self) -> int:
         """A slow scheduler works ahead, by no more than the workers will use: such points ignore the newest results."""

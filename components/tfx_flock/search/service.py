@@ -22,6 +22,7 @@ from tfx_flock.search.ledger import Trial
 from tfx_flock.search.messages import Assignment, Nothing, NoTrial
 from tfx_flock.search.scheduler_queue import make_calls
 from tfx_flock.search.session import Session
+from tfx_flock.storage.signals import Extend, Signal, Signals, StopTrial
 
 Publish = Callable[[JsonObject | None], None]
 """Writes the outputs, given the best hyperparameters if the user's tuner has chosen them."""
@@ -56,7 +57,8 @@ class Service:
         self._scheduler_thread, self._journal_thread = make_thread("scheduler"), make_thread("journal")
         self.data = messages.Data({})
         self._idle: dict[str, asyncio.Future[None]] = {}
-        self._is_released = self._is_abandoned = self._wants_probe = self._must_stop = False
+        self._is_released = self._is_abandoned = self._wants_probe = False
+        self._signals = Signals()
         self._conclusion: messages.Conclude | None = None
         self._scheduler_wanted, self._write_wanted = asyncio.Event(), asyncio.Event()
         self._someone_left, self._published = asyncio.Event(), asyncio.Event()
@@ -78,9 +80,9 @@ class Service:
         """Makes `run` return at once, with nothing published. It may be called from another thread."""
         self._is_abandoned = True
 
-    def stop(self) -> None:
-        """Ends the search with what it has. It may be called from another thread."""
-        self._must_stop = True
+    def steer(self, signals: Signals) -> None:
+        """Has the search follow the commands among them. It may be called from another thread."""
+        self._signals = signals
 
     async def answer(self, request: messages.Call) -> object:
         """The request's reply, once whatever it acknowledges is durable."""
@@ -207,8 +209,7 @@ class Service:
         while not self._is_abandoned:
             if self._this_write is not None and now() - self._write_began > HOLD_SECONDS:
                 self._coordinator.hold(self._ledger.leases)
-            if self._must_stop:
-                self._coordinator.end(EndReason.STOPPED)
+            self._follow_commands()
             self._coordinator.tick()
             self._changed()
             # Nobody waits for progress events, so they ride along with other writes where they can.
@@ -220,6 +221,16 @@ class Service:
                 flushed, self._wants_probe = now(), True
                 self._write_wanted.set()
             await asyncio.sleep(_TICK_SECONDS)
+
+    def _follow_commands(self) -> None:
+        signals = self._signals
+        for fact in signals:
+            if isinstance(fact, StopTrial):
+                self._coordinator.stop_trial(fact.trial)
+            elif isinstance(fact, Extend):
+                self._coordinator.extend(fact.limit, fact.value)
+        if Signal.WRAP_UP in signals:
+            self._coordinator.end(EndReason.STOPPED)
 
     def _changed(self) -> None:
         self._dispatch()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -49,6 +49,7 @@ class RunInfo:
     data: dict[str, str]
     config: str | None = None
     code: str | None = None
+    spans: Sequence[int] = ()
 
 
 class Session:
@@ -93,10 +94,13 @@ class Session:
             config=run_info.config,
             code=run_info.code,
             warnings=history.warnings,
+            spans=list(run_info.spans),
         )
         self.coordinator = Coordinator(history.events, opened, rules, scheduler, clock or steady_clock())
         self.queue = SchedulerQueue(self.coordinator, scheduler)
         ledger = self.coordinator.ledger
+        if (raised := ledger.limit("max_trials")) and raised != about.max_trials:
+            scheduler.extend(int(raised))
         self._kept = {t.id: t.checkpoint for t in ledger.trials_and_repeats() if t.checkpoint}
         self._leads = {t.id: t.lead.weights for t in ledger.trials.values() if t.lead}
         self._weights, self._journal, self._length = dict(ledger.weights), state.journal, len(history.events)

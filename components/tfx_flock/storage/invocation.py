@@ -71,6 +71,7 @@ class SearchPlan(_Plan):
     """Of the same earlier search, best first."""
     draws: str = "first"
     """Seeds what `tuner_fn` draws with no seed, in every job of this search."""
+    spans: list[int] = field(default_factory=list)
 
     @property
     def settings(self) -> Search:

@@ -79,6 +79,8 @@ class Submitted(Timed):
     hourly_cost: float | None = None
     choice: int = 0
     """Which settings it has: 0 for the backend's own, and then its fallbacks."""
+    timeout: float | None = None
+    """The backend's, for all of the step's jobs."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,10 @@ from __future__ import annotations
 import enum
 import secrets
 from dataclasses import dataclass
+from typing import Literal, cast, get_args
+
+Limit = Literal["max_trials", "budget", "timeout"]
+"""The limits of a search that can be raised while it runs."""
 
 
 class Signal(enum.Enum):
@@ -59,7 +63,22 @@ class Replaced:
     job: int
 
 
-Fact = Signal | Failed | Done | Arrived | Left | Replaced
+@dataclass(frozen=True)
+class StopTrial:
+    """The command `tfx-flock stop --trial`."""
+
+    trial: str
+
+
+@dataclass(frozen=True)
+class Extend:
+    """The command `tfx-flock extend`."""
+
+    limit: Limit
+    value: int
+
+
+Fact = Signal | Failed | Done | Arrived | Left | Replaced | StopTrial | Extend
 
 
 def spell(fact: Fact) -> str:
@@ -76,6 +95,10 @@ def spell(fact: Fact) -> str:
             return f"left.{fact.replica}"
         case Replaced():
             return f"replaced.{fact.job}"
+        case StopTrial():
+            return f"stop.{fact.trial}"
+        case Extend():
+            return f"extend.{fact.limit}.{fact.value}"
 
 
 def parse(name: str) -> Fact | None:
@@ -92,6 +115,10 @@ def parse(name: str) -> Fact | None:
             return Left(replica)
         case ["replaced", job] if job.isdecimal():
             return Replaced(int(job))
+        case ["stop", trial]:
+            return StopTrial(trial)
+        case ["extend", limit, value] if limit in get_args(Limit) and value.isdecimal():
+            return Extend(cast(Limit, limit), int(value))
     return None
 
 

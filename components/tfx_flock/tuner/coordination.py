@@ -27,10 +27,9 @@ from tfx_flock.search.session import RunInfo, Session
 from tfx_flock.settings.work import Search
 from tfx_flock.storage.invocation import SearchPlan
 from tfx_flock.storage.run import Run
-from tfx_flock.storage.signals import Signal
 from tfx_flock.tuner import names, outputs, user_tuner
 
-_STOP_SECONDS = 20
+_COMMAND_SECONDS = 20
 
 
 def coordinate(context: Context[SearchPlan], address: str) -> Ending:
@@ -41,7 +40,7 @@ def coordinate(context: Context[SearchPlan], address: str) -> Ending:
         service = open_search(context, user, context.plan.settings)
         service.data = Data(jsonable.plain(jsonable.dump(user.data_fingerprint(context))))
         context.reach(Milestone.READY)
-        with activity.resting(), watching_for_stop(context.run, service):
+        with activity.resting(), watching_for_commands(context.run, service):
             server.serve(service, address, context.invocation.token)
     except user_tuner.SearchesElsewhere:
         pass
@@ -53,15 +52,13 @@ def coordinate(context: Context[SearchPlan], address: str) -> Ending:
 
 
 @contextlib.contextmanager
-def watching_for_stop(run: Run, service: Service) -> Iterator[None]:
+def watching_for_commands(run: Run, service: Service) -> Iterator[None]:
     is_over = threading.Event()
 
     def watch() -> None:
-        while not is_over.wait(1 if run.place.is_nearby else _STOP_SECONDS):
+        while not is_over.wait(1 if run.place.is_nearby else _COMMAND_SECONDS):
             with contextlib.suppress(OSError):
-                if Signal.WRAP_UP in run.within(0).signals():
-                    service.stop()
-                    return
+                service.steer(run.within(0).signals())
 
     threading.Thread(target=watch, daemon=True).start()
     try:
@@ -86,7 +83,7 @@ def open_search(context: Context[SearchPlan], user: user_tuner.UserTuner, search
     keeps_files = not user.is_built_in or bool(search.keep_best and user.has_own_trials)
     scheduler = schedulers.build(oracle, search, warm_start, keeps_files)
     config = hashlib.sha256(str(context.invocation.properties.get("custom_config")).encode()).hexdigest()[:16]
-    run_info = RunInfo(context.run.name, plan.parallel_trials, plan.data, config, user.code.digest or None)
+    run_info = RunInfo(context.run.name, plan.parallel_trials, plan.data, config, user.code.digest or None, plan.spans)
     session = Session(context.run.state, scheduler, rules, run_info)
     ledger = session.coordinator.ledger
     for warning in ledger.opened.warnings:

@@ -51,6 +51,7 @@ class TunerExecutor(component.Executor):
                 p for place in earlier if search.sampler == "auto" for p in outputs.read_pruned_points(place)
             ],
             draws=_draws(state),
+            spans=examples.spans(step),
         )
         if search.directory:
             pointer_in(default_state.place).write(notes.Pointer(str(state)))

@@ -33,7 +33,7 @@ def search(context: Context[SearchPlan]) -> None:
         settings = dataclasses.replace(context.plan.settings, lease_timeout=_YEAR, startup_timeout=_YEAR)
         service, token = coordination.open_search(context, user, settings), context.invocation.token
         address = f"127.0.0.1:{ports.take()}"
-        with ThreadPoolExecutor(1, "coordinator") as thread, coordination.watching_for_stop(context.run, service):
+        with ThreadPoolExecutor(1, "coordinator") as thread, coordination.watching_for_commands(context.run, service):
             serving = thread.submit(server.serve, service, address, token)
             client = Client(address, token, _YEAR, gives_up=serving.done)
             try:
