@@ -13,6 +13,10 @@ class ClusterError(ConfigError):
     """The error for a `TF_CONFIG` or `CLUSTER_SPEC` that is malformed or ambiguous."""
 
 
+class EndlessData(ConfigError):
+    """The error for a call that would read data with no end, and has no count of steps."""
+
+
 class DataError(FlockError):
     """The error for input files or logs that cannot be read as what they claim to be."""
 

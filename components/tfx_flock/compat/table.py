@@ -127,6 +127,17 @@ FRESH_SEEDS = PatchSet(
     _TENSORFLOW,
     [*listed(names.State, names.Seeds), names.Tracing.set_seed, names.Keras3.set_global],
 )
+ENDLESS_DATA = PatchSet(
+    "endless_data",
+    "the error for endless data with no count of steps",
+    f"{_IN_KERAS}.endless_data:install",
+    _TENSORFLOW,
+    [names.Datasets.inputs],
+)
+WEIGHTS = PatchSet(
+    "weights", "the check of weights for NaN, and the metrics of restored weights", "tfx_flock.trainer.weights:install"
+)
+REHEARSAL = PatchSet("rehearsal", "short fits and one trial in a rehearsal", f"{_IN_KERAS}.few_batches:install")
 SIGTERM = PatchSet("sigterm", "the last checkpoint on SIGTERM", "tfx_flock.recovery.notice:install")
 CONSOLE = PatchSet("console", "your warnings on the step's console", "tfx_flock.runtime.console:install")
 FLAGS = PatchSet("flags", "the runner's absl flags", "tfx_flock.runtime.inherited:carrying_flags")

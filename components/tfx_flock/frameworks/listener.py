@@ -24,6 +24,10 @@ class FitListener:
         """Returns whether to stop the fit, which then raises FitStopped."""
         return False
 
+    def digest_of_weights(self) -> str:
+        """For the epoch that is ending. It is asked before any callback can change them."""
+        return ""
+
     def on_epoch(self, epoch: Epoch, is_restored: bool) -> bool:
         """Returns whether to stop the fit, with no checkpoint."""
         return False

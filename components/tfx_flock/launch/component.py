@@ -46,6 +46,13 @@ def encode(argument: str, value: object, kind: type[Settings]) -> object:
     return value.to_json()
 
 
+def switch(argument: str, value: object, default: bool = False) -> str | None:
+    """A flag as an execution property, which is left out where it has its default."""
+    if not isinstance(value, bool):
+        raise ConfigError(f"{argument}={value!r}: it must be True or False.")
+    return None if value == default else str(value).lower()
+
+
 def decode(properties: Properties, key: str, kind: type[_S]) -> _S | None:
     return kind.from_json(text_of(properties, key)) if properties.get(key) else None
 
@@ -66,9 +73,7 @@ class Component(base_component.BaseComponent):  # type: ignore[misc]
     ) -> None:
         """`stock` is the stock component for the same arguments, which has checked and encoded them."""
         outputs = {key: types.Channel(type=channel.type) for key, channel in stock.outputs.items()}
-        if not isinstance(check_data, bool):
-            raise ConfigError(f"check_data={check_data!r}: it must be True or False.")
-        extras = {**extras, CHECK_DATA: None if check_data else "false"}
+        extras = {**extras, CHECK_DATA: switch("check_data", check_data, default=True)}
         extras = {key: value for key, value in extras.items() if value is not None}
         # A spec would check the stock properties again, and refuse some in the form that it gave them itself.
         spec = self.SPEC_CLASS(**stock.inputs, train_args={}, eval_args={}, **outputs, **extras)

@@ -21,7 +21,8 @@ def explain(node: str, run: Run, job: str | None, status: Status | None, lost: S
     if failure:
         lines = [f"{node} failed in {failure.name}:", failure.message.rstrip()]
         log, told = run.log(failure.log or failure.name), set(failure.message.splitlines())
-        if untold := [line for line in logs.tail(log, 20_000).splitlines() if line not in told]:
+        untold = [line for line in logs.tail(log, 20_000).splitlines() if line not in told]
+        if untold and not failure.is_refusal:
             lines += [f"The end of {log.name}:", *(line[:500] for line in untold[-_QUOTED_LINES:])]
     else:
         lines = [f"{node} ended without its outputs.", *_ends_of_logs(run)]

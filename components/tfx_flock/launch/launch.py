@@ -76,6 +76,8 @@ class Launcher(Generic[PlanT]):
     show_progress: Callable[[Run], None]
     progress: Callable[[Run], int]
     is_overspent: Callable[[Run], bool] = lambda _: False
+    accept: Callable[[Run], None] = lambda _: None
+    """Looks at the outputs of a job that has succeeded, and may yet fail the step."""
     _announced: set[str] = field(default_factory=set)
 
     def run(self) -> tuple[Run, str]:
@@ -120,6 +122,7 @@ class Launcher(Generic[PlanT]):
                 raise JobError(
                     f"The job {jobs.name} finished, but its outputs are not here. Do replicas share this storage?"
                 )
+            self.accept(jobs.run)
             outcome = "succeeded"
         except Exception as error:
             outcome, message = "failed", str(error)
@@ -144,6 +147,8 @@ class Launcher(Generic[PlanT]):
                 context = Context("chief", run, invocation, self.plan, Path(scratch), staged=staged, is_in_process=True)
                 with context.patches:
                     self.run_here(context)
+            self._relay(run.within(BRIEF_SECONDS))
+            self.accept(run)
             ending = notes.Closed("succeeded", None)
         except Exception as error:
             ending = notes.Closed("failed", None, str(error))

@@ -48,6 +48,8 @@ class StepStatus:
 def describe(state: State, ledger: Ledger | None = None) -> StepStatus:
     run, ledger = next(reversed(state.runs()), None), ledger or states.read(state)
     job, epoch = (run.submitted.read(), run.latest_epoch.read()) if run else (None, None)
+    weights = run.final_weights.read() if run and epoch else None
+    epoch = weights.restored if weights and weights.restored else epoch
     submissions = run.submissions() if run else []
     latest = submissions[-1].submitted.read() if submissions else None
     outcome = state_of(run) if run else "unknown"

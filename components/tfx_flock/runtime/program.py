@@ -18,7 +18,7 @@ import threadpoolctl
 
 from tfx_flock import frameworks
 from tfx_flock.compat import exit_handlers, table
-from tfx_flock.errors import FlockError, JobError
+from tfx_flock.errors import ConfigError, FlockError, JobError
 from tfx_flock.frameworks.tensorflow import imports
 from tfx_flock.processes import activity
 from tfx_flock.recovery import notice
@@ -112,7 +112,8 @@ class Context(Generic[PlanT]):
         """Where the store is what has failed, only the supervisor can be told."""
         run = self.run.within(BRIEF_SECONDS) if isinstance(error.__cause__ or error, StorageError) else self.run
         try:
-            run.fail(self.name, message, error.process if isinstance(error, Blamed) else None)
+            log = error.process if isinstance(error, Blamed) else None
+            run.fail(self.name, message, log, is_refusal=isinstance(error, ConfigError))
         except OSError as refusal:
             (self.scratch / _FAILURE).write_text(f"{self.name} failed:\n{message[-2000:]}\n{refusal}", errors="replace")
 

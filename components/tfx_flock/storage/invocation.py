@@ -93,6 +93,8 @@ class TrainingPlan(_Plan):
     """Of the settings, and of where the inputs are."""
     content_digest: str | None = None
     """Of what the inputs hold. An earlier release stored none."""
+    keeps_curves: bool = False
+    """Whether the step has listeners, which want every point."""
 
     @property
     def settings(self) -> Replicas:

@@ -132,6 +132,8 @@ class Failure(Timed):
     message: str
     log: str | None = None
     """The process whose log tells more, if it is not the one that failed."""
+    is_refusal: bool = False
+    """Whether the message names a mistake and its fix, so that the log would add nothing."""
 
 
 @dataclass(frozen=True)
@@ -161,12 +163,40 @@ class Epoch:
     is_last: bool
     is_step: bool = False
     """Whether it is a loop's own report, in which `done` and `total` count steps and are 0 where unknown."""
+    weights: str = ""
+    """A digest of the weights that these logs are of. Only a Trainer's epochs have one."""
 
     def __str__(self) -> str:
         if not (self.total or self.is_step):
             return "a fit goes on unwatched"
         count = f"{'step' if self.is_step else 'epoch'} {self.done}{f'/{self.total}' if self.total else ''}"
         return " ".join([count if self.done else "metrics", *(f"{k}={v:.4g}" for k, v in self.logs.items())])
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What the chief has found of the weights that `run_fn` left."""
+
+    restored: Epoch | None
+    """The earlier epoch that they are from, with whatever `run_fn` has reported among its logs."""
+    not_numbers: list[str]
+    """The names of some that are NaN or infinite."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """The metrics of one step of a learning curve."""
+
+    step: int
+    time: float
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class CurvePart:
+    """The next points of a Trainer's learning curves."""
+
+    points: list[Point]
 
 
 @dataclass(frozen=True)

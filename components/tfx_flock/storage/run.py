@@ -135,6 +135,17 @@ class Run:
         return Note(self.place / "progress.json", notes.Epoch)
 
     @property
+    def final_weights(self) -> Note[notes.Trained]:
+        return Note(self.place / "weights.json", notes.Trained)
+
+    def curve_part(self, number: int) -> Note[notes.CurvePart]:
+        """They are numbered from 0, with no gaps."""
+        return Note(self.place / "curves" / f"{number}.json", notes.CurvePart)
+
+    def count_curve_parts(self) -> int:
+        return sum(name.isdecimal() for name in _stems(self.place / "curves"))
+
+    @property
     def checkpoints(self) -> Location:
         """The weights that the evaluator has yet to score."""
         return self.place / "checkpoints"
@@ -193,8 +204,9 @@ class Run:
     def signals(self) -> Signals:
         return Signals(filter(None, map(signals.parse, _stems(self.place / "signals"))))
 
-    def fail(self, process: str, message: str, log: str | None = None) -> None:
-        self._failure(Failed(process)).write(notes.Failure(process, message[-_MAX_FAILURE_CHARACTERS:], log))
+    def fail(self, process: str, message: str, log: str | None = None, is_refusal: bool = False) -> None:
+        failure = notes.Failure(process, message[-_MAX_FAILURE_CHARACTERS:], log, is_refusal)
+        self._failure(Failed(process)).write(failure)
 
     def first_failure(self) -> notes.Failure | None:
         """The earliest, since later ones tend to be its consequences."""

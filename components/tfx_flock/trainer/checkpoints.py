@@ -22,6 +22,7 @@ from tfx_flock.runtime.program import Context
 from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.storage.notes import Epoch
 from tfx_flock.trainer.snapshots import Snapshots
+from tfx_flock.trainer.weights import LastWeights
 
 _FREE_SECONDS = 1.0
 
@@ -80,8 +81,17 @@ class _Listener(FitListener):
     every_epochs: int
     snapshots: Snapshots
     show: Callable[[Epoch], None]
+    weights: LastWeights | None
+
+    def digest_of_weights(self) -> str:
+        if not self.weights:
+            return ""
+        self.weights.on_model(self.model)  # It may not have had variables before its first step.
+        return self.weights.digest()
 
     def on_epoch(self, epoch: Epoch, is_restored: bool) -> bool:
+        if self.weights:
+            self.weights.on_epoch(epoch)
         if not (is_restored or epoch.is_last) and self.every_epochs and epoch.done % self.every_epochs == 0:
             self.snapshots.take(self.model, epoch.done)
         self.show(epoch)
@@ -90,8 +100,12 @@ class _Listener(FitListener):
     def on_end(self, epoch: Epoch) -> None:
         """The evaluator's last is taken once EarlyStopping has restored the best weights."""
         self.snapshots.take(self.model, epoch.done)
+        if self.weights:
+            self.weights.on_model(self.model)
 
     def on_unwatched(self) -> None:
+        if self.weights:
+            self.weights.forget()
         self.show(Epoch(0, 0, {}, is_last=False))  # An earlier epoch's logs must not pass for the model's metrics.
 
 
@@ -105,6 +119,7 @@ class Checkpoints:
             context.is_beside_state, self._replicas.checkpoint_interval, context.outputs()["model"][0].uri
         )
         self.snapshots = Snapshots(context, generation, self.uploads)
+        self.weights = LastWeights(context.patches)
         self.checkpointer: Checkpointer | None = None
         self._loops: CustomLoops | None = None
 
@@ -118,7 +133,9 @@ class Checkpoints:
 
     def fit(self, fit: fits.Fit, can_be_saved: bool) -> fits.History:
         every = self._replicas.checkpoint_every
-        listener = _Listener(fit.model, every, self.snapshots, self._on_epoch)
+        self.weights.forget()
+        # Variables that cannot be saved lie on several workers, and one alone cannot read them.
+        listener = _Listener(fit.model, every, self.snapshots, self._on_epoch, self.weights if can_be_saved else None)
         watched = WatchedFit(
             fit, listener, self.checkpointer if every and can_be_saved else None, self._context.patches
         )
@@ -128,6 +145,7 @@ class Checkpoints:
 
     def save_loop(self, model: fits.Model, step: int) -> None:
         activity.beat()
+        self.weights.on_loop(model)
         self.snapshots.take(model, step)
         if self._loops:
             self._loops.save(model, step)

@@ -16,7 +16,7 @@ from tfx_flock.launch import component
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Replicas
 from tfx_flock.trainer import layout
-from tfx_flock.trainer.executor import TrainerExecutor
+from tfx_flock.trainer.executor import FAIL_ON_NAN, TrainerExecutor
 
 _STOCK = standard_component_specs.TrainerSpec
 _REPLACED_EXECUTORS = (
@@ -28,7 +28,7 @@ _REPLACED_EXECUTORS = (
 class TrainerSpec(_STOCK):  # type: ignore[misc, valid-type]
     """The stock Trainer's spec, with our settings and inputs."""
 
-    PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.REPLICAS)}
+    PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.REPLICAS, FAIL_ON_NAN)}
     INPUTS: ClassVar = {
         **_STOCK.INPUTS,
         "tuner_results": component_spec.ChannelParameter(type=standard_artifacts.TunerResults, optional=True),
@@ -44,6 +44,7 @@ class Trainer(component.Component):
         replicas: how many of each role. By default, one worker.
         tuner_results: a Tuner's, whose URI `run_fn` gets as `fn_args.tuner_results`, for `load_best_model`.
         check_data: whether to check the examples' files before the job starts.
+        fail_on_nan: whether a loss or weights that are NaN fail the step. Otherwise it warns, and marks the model.
 
     `backend` and `replicas` may each be a RuntimeParameter that holds the setting's `to_json()`.
     """
@@ -58,20 +59,23 @@ class Trainer(component.Component):
         replicas: Replicas | data_types.RuntimeParameter | None = None,
         tuner_results: BaseChannel | None = None,
         check_data: bool = True,
+        fail_on_nan: bool = False,
         **kwargs: object,
     ) -> None:
         given = inspect.signature(stock.Trainer).bind(*args, **kwargs).arguments
         custom_executor_spec = given.pop("custom_executor_spec", None)
         if getattr(custom_executor_spec, "class_path", None) in _REPLACED_EXECUTORS:
             custom_executor_spec = None
-        elif custom_executor_spec and (backend or replicas or tuner_results is not None):
+        elif custom_executor_spec and (backend or replicas or fail_on_nan or tuner_results is not None):
             raise ConfigError(
-                "custom_executor_spec replaces the executor that reads backend, replicas and tuner_results. Drop one."
+                "custom_executor_spec replaces the executor that reads backend, replicas and our other arguments. "
+                "Drop one."
             )
         extras = {
             component.BACKEND: component.encode("backend", backend, BackendSettings),
             layout.REPLICAS: component.encode("replicas", replicas, Replicas),
             "tuner_results": tuner_results,
+            FAIL_ON_NAN: component.switch("fail_on_nan", fail_on_nan),
         }
         super().__init__(stock.Trainer(**given), extras, check_data, custom_executor_spec)
 

@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import math
 import secrets
 import time
 
-from tfx_flock import jsonable
-from tfx_flock.jsonable import JsonObject
+from tfx_flock.errors import JobError
 from tfx_flock.launch import component, examples, launch, preflight, user_code
 from tfx_flock.launch.step import Properties, Step, uris
 from tfx_flock.report import cost
@@ -21,10 +19,10 @@ from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.storage.location import BRIEF_SECONDS, Location
 from tfx_flock.storage.run import Run, State
 from tfx_flock.trainer import layout
-from tfx_flock.training import metrics
+from tfx_flock.trainer.final_metrics import FinalMetrics
 
-_MAX_PROPERTIES = 50
-_METRICS = "metrics.json"
+FAIL_ON_NAN = "flock_fail_on_nan"
+_NAN_ADVICE = "Look for NaN in the data, lower the learning rate, or clip the gradients."
 
 
 class TrainerExecutor(component.Executor):
@@ -60,6 +58,7 @@ class TrainerExecutor(component.Executor):
                 run_here=_train_here,
                 show_progress=_EpochPrinter(step),
                 progress=lambda run: rendezvous.progress(run.gang()),
+                accept=lambda run: _accept_model(step, run, model_run),
             ).run()
         except BaseException:
             with contextlib.suppress(OSError):
@@ -67,21 +66,29 @@ class TrainerExecutor(component.Executor):
             raise
         step.record({"job_name": name})
         try:
-            _record_metrics(step, run, model_run)
             step.record_cost(cost.of(run, None))
             state.recovery(plan.lineage).parent.clear()
         except (OSError, ValueError) as error:
-            step.say(f"WARNING: the model is saved, but noting its figures or removing checkpoints failed: {error}")
+            step.say(f"WARNING: the model is saved, but noting its cost or removing checkpoints failed: {error}")
 
 
-def _record_metrics(step: Step, run: Run, model_run: Location) -> None:
-    final = _final_metrics(run, model_run)
-    finite = [(f"metrics/{key}", value) for key, value in final.items() if math.isfinite(value)]
-    step.record(dict(finite[:_MAX_PROPERTIES]), only="model")
-    if final and _is_users(model_run / _METRICS):
-        step.say(f"WARNING: run_fn wrote a {_METRICS} of its own, so the final metrics are properties only.")
-    elif final:
-        (model_run / _METRICS).write_json({"version": 1, "metrics": final})
+def _accept_model(step: Step, run: Run, model_run: Location) -> None:
+    """Records its metrics. Raises JobError if it is NaN and the step is set to fail for that."""
+    must_fail, final = step.text(FAIL_ON_NAN) == "true", None
+    try:
+        final = FinalMetrics.of(run, model_run)
+        final.record(step, model_run)
+    except (OSError, ValueError) as error:
+        if must_fail and final is None:
+            raise JobError(
+                f"With fail_on_nan=True the model's metrics must be read, and that failed: {error}"
+            ) from None
+        step.say(f"WARNING: the model is saved, but noting its metrics failed: {error}")
+    if problem := final and final.nan_problem:
+        if must_fail:
+            raise JobError(f"Training has DIVERGED, and fail_on_nan=True: {problem}. {_NAN_ADVICE}")
+        step.record({"has_nan": 1}, only="model")
+        step.say(f"WARNING: training has DIVERGED: {problem}. {_NAN_ADVICE} fail_on_nan=True would fail the step.")
 
 
 def _digest_of_inputs(step: Step, replicas: Replicas) -> str:
@@ -118,15 +125,6 @@ def _found_in(model: Location, state: State, execution: str) -> list[str]:
     return [file.uri.removeprefix(f"{model}/") for file in model.files()]
 
 
-def _is_users(file: Location) -> bool:
-    try:
-        return set(jsonable.load(JsonObject, file.read_json())) != {"version", "metrics"}
-    except FileNotFoundError:
-        return False
-    except ValueError:
-        return True
-
-
 class _EpochPrinter:
     """Prints the chief's latest epoch now and then."""
 
@@ -140,15 +138,3 @@ class _EpochPrinter:
             if line != self._last_line and (epoch.is_last or time.monotonic() - self._last_time >= 5):
                 self._last_line, self._last_time = line, time.monotonic()
                 self._step.say(line)
-
-
-def _final_metrics(run: Run, model_run: Location) -> dict[str, float]:
-    """The last epoch's logs, or for a custom loop the last of each TensorBoard scalar."""
-    epoch = run.latest_epoch.read()
-    if not epoch:
-        found = metrics.read_metrics(model_run.uri) if model_run.names() else {}
-        return {name: points[-1].value for name, points in found.items()}
-    last = (run.evaluation(name).read() for name in run.evaluated_checkpoints()[-1:])
-    return epoch.logs | {
-        f"evaluator/{key}": value for each in filter(None, last) for key, value in each.metrics.items()
-    }

@@ -27,7 +27,7 @@ from tfx_flock.runtime import user_code
 from tfx_flock.runtime.peers import Peers
 from tfx_flock.runtime.program import Context, Ending, Milestone
 from tfx_flock.storage.invocation import TrainingPlan
-from tfx_flock.storage.location import OUTAGE_SECONDS, Location
+from tfx_flock.storage.location import Location
 from tfx_flock.storage.notes import Note
 from tfx_flock.storage.signals import Done, Signal
 from tfx_flock.trainer import checkpoints, evaluator, fn_args
@@ -113,7 +113,7 @@ def _call_run_fn(context: Context[TrainingPlan], generation: int, group: Group |
     is_chief = context.name == "chief"
     arguments, staged = fn_args.prepare(context, is_chief, generation)
     model_folder = os.path.dirname(arguments.serving_model_dir)
-    progress = Progress(context.run if is_chief else None)
+    progress = Progress(context.run if is_chief else None, context.plan.keeps_curves)
     store = checkpoints.Checkpoints(context, generation, progress.on_epoch)
     workers = Peers(group.placement, context.invocation.token, context.run.say) if group else Collective()
     session = TrainerSession(context, workers, store, progress)
@@ -140,6 +140,8 @@ def _call_run_fn(context: Context[TrainingPlan], generation: int, group: Group |
         session.running(),
     ):
         fits.intercept(context.patches, fit)
+        context.patches.install(table.ENDLESS_DATA)
+        context.patches.install(table.WEIGHTS, store.weights)
         run_fn = user_code.function(context, "run_fn")
         # In the step's own process, a mock or a debugger may change what the code does from one try to the next.
         if not context.is_in_process:
@@ -161,7 +163,7 @@ def _call_run_fn(context: Context[TrainingPlan], generation: int, group: Group |
             exit_handlers.run()
     NOTICE.exit_if_interrupted()
     if is_chief:
-        progress.flush(OUTAGE_SECONDS)
+        progress.finish(store.weights)
         if not any(Location.of(arguments.serving_model_dir).files()) and not os.path.isfile(
             arguments.serving_model_dir
         ):

@@ -16,14 +16,16 @@ from keras_tuner.engine.trial import Trial as KerasTrial
 from tfx_flock.compat import hyperparameters, table
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import Patch, patched, together
+from tfx_flock.errors import EndlessData
 from tfx_flock.frameworks.keras import fits
 from tfx_flock.processes import activity, memory
 from tfx_flock.recovery.notice import NOTICE
 from tfx_flock.runtime import logs
 from tfx_flock.runtime.program import Milestone
+from tfx_flock.schedulers import space
 from tfx_flock.search import confirming, messages
 from tfx_flock.storage.stores.base import StorageError
-from tfx_flock.tuner import names, progress
+from tfx_flock.tuner import mistakes, names, progress
 from tfx_flock.tuner.gang_client import Retire
 from tfx_flock.tuner.proxy import OracleProxy
 from tfx_flock.tuner.running_trial import RunningTrial
@@ -138,7 +140,10 @@ class TrialLoop:
             with fresh_seeds, running.session.running():
                 result = run_trial(*args, **kwargs)
             if not running.reporter.is_pruned:
+                self._check_objective(running, result)
                 return result
+        except EndlessData as error:
+            raise mistakes.FatalMistake(str(error)) from None
         except StorageError as error:  # No fault of this trial, which may be the best.
             raise keras_tuner.errors.FatalRuntimeError(str(error)) from error
         except SystemExit as request:
@@ -149,6 +154,15 @@ class TrialLoop:
             if not running.reporter.is_pruned:
                 raise
         return dict.fromkeys(sorted(running.objectives), running.reporter.best_value)
+
+    def _check_objective(self, running: RunningTrial, result: object) -> None:
+        objective = space.describe_objective(self.worker.objective)
+        if running.trial.metrics.exists(objective.name):
+            return
+        if problem := mistakes.missing_objective(objective, result):
+            # Once a trial has had the metric, its absence may depend on the hyperparameters.
+            has_any_had_it = self.worker.client.connection.call(messages.GetTrials(best=1)).trials
+            raise ValueError(problem) if has_any_had_it else mistakes.FatalMistake(problem)
 
     def _trial_directory(self, trial_id: object) -> str:
         if self.running and self.running.id == str(trial_id):

@@ -123,6 +123,7 @@ def _build(context: Context[SearchPlan], may_search: bool) -> UserTuner:
     # These variables would start keras-tuner's own server or client.
     context.patches.enter_context(environment({name: None for name in os.environ if name.startswith("KERASTUNER_")}))
     context.patches.install(table.TF_KERAS_SEARCH)
+    context.patches.install(table.ENDLESS_DATA)
     if not ((is_patched := context.patches.install(table.SEARCH)) or may_search):
         raise SearchesElsewhere
     working_dir = os.path.join(context.scratch, "work")

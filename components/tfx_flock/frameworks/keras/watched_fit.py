@@ -117,12 +117,13 @@ class WatchedFit:
         if self.recovery.is_replaying:
             self.recovery.replay_epoch_end(epoch)
             return
+        weights = self._listener.digest_of_weights()
         original(epoch, logs)
         if not self._is_watched:
             return
         with self._guard():
             is_last = epoch + 1 >= self._fit.epochs.stop or bool(self._model.stop_training)
-            self._epochs.append(Epoch(epoch + 1, self._fit.epochs.stop, self._logs, is_last))
+            self._epochs.append(Epoch(epoch + 1, self._fit.epochs.stop, self._logs, is_last, weights=weights))
             if self._listener.on_epoch(self._epochs[-1], is_restored=False):
                 self._model.stop_training = True
             else:
