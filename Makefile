@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 UV = $(shell command -v uv || echo .tools/uv/bin/uv)
 
-.PHONY: install demo demo-vertex image test test-parity test-examples test-browser test-doctor frameworks test-frameworks buckets test-buckets test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
+.PHONY: install demo demo-vertex image test test-parity test-examples test-browser test-doctor frameworks test-frameworks buckets test-buckets test-mlflow test-image test-kubernetes test-node test-gpu-image test-oldest test-wheel bench chaos lint
 
 install: .venv/installed
 
@@ -27,7 +27,7 @@ test: install
 	$(BIN)/pytest -n 3 --dist worksteal -m "not browser"
 
 test-examples: install
-	$(BIN)/pytest -n 2 tests/examples
+	$(BIN)/pytest -n 2 tests/examples pipelines/script
 
 test-parity: install
 	$(BIN)/pytest -n 2 --dist worksteal tests/parity $(PARITY_OPTIONS)
@@ -52,6 +52,14 @@ buckets: install
 
 test-buckets: buckets
 	$(BIN)/pytest -n 3 --dist worksteal tests/buckets
+
+# The server has an environment of its own, as its dependencies do not fit TFX's.
+.tools/mlflow/bin/mlflow: | install
+	$(UV) venv --quiet --clear --python $(BIN)/python .tools/mlflow
+	$(UV) pip install --quiet --python .tools/mlflow/bin/python mlflow==3.18.2
+
+test-mlflow: .tools/mlflow/bin/mlflow
+	$(BIN)/pytest tests/tracking
 
 test-kubernetes: install
 	scripts/test-kubernetes.sh

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from tfx_flock.backends.vertex.settings import ReductionServer as ReductionServer
     from tfx_flock.backends.vertex.settings import Vertex as Vertex
     from tfx_flock.diagnosis.doctor import doctor as doctor
+    from tfx_flock.direct.calls import rehearse as rehearse
+    from tfx_flock.direct.calls import train as train
+    from tfx_flock.direct.calls import tune as tune
+    from tfx_flock.direct.result import Result as Result
     from tfx_flock.errors import ConfigError as ConfigError
     from tfx_flock.errors import DataError as DataError
     from tfx_flock.errors import FlockError as FlockError
@@ -26,6 +30,9 @@ if TYPE_CHECKING:
     from tfx_flock.report.table import load_search as load_search
     from tfx_flock.settings.work import Replicas as Replicas
     from tfx_flock.settings.work import Search as Search
+    from tfx_flock.tracking.listener import Listener as Listener
+    from tfx_flock.tracking.listener import TrackedRun as TrackedRun
+    from tfx_flock.tracking.mlflow import MLflow as MLflow
     from tfx_flock.trainer.component import Trainer as Trainer
     from tfx_flock.trainer.executor import TrainerExecutor as TrainerExecutor
     from tfx_flock.tuner.best_models import best_trial_dir as best_trial_dir
@@ -42,12 +49,16 @@ _HOMES = {
     "JournalError": "errors",
     "KubeflowRunner": "kubeflow.runner",
     "Kubernetes": "backends.kubernetes.settings",
+    "Listener": "tracking.listener",
     "Local": "backends.local.settings",
+    "MLflow": "tracking.mlflow",
     "Machine": "backends.vertex.settings",
     "ReductionServer": "backends.vertex.settings",
     "Replicas": "settings.work",
     "Resources": "backends.kubernetes.settings",
+    "Result": "direct.result",
     "Search": "settings.work",
+    "TrackedRun": "tracking.listener",
     "Trainer": "trainer.component",
     "TrainerExecutor": "trainer.executor",
     "Tuner": "tuner.component",
@@ -58,7 +69,10 @@ _HOMES = {
     "load_best_model": "tuner.best_models",
     "load_curves": "report.table",
     "load_search": "report.table",
+    "rehearse": "direct.calls",
     "report_progress": "tuner.progress",
+    "train": "direct.calls",
+    "tune": "direct.calls",
 }
 __all__ = list(_HOMES)
 

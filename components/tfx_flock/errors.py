@@ -17,6 +17,10 @@ class EndlessData(ConfigError):
     """The error for a call that would read data with no end, and has no count of steps."""
 
 
+class MissingFunction(ConfigError):
+    """The error for a module that has no `tuner_fn`, or no `run_fn`."""
+
+
 class DataError(FlockError):
     """The error for input files or logs that cannot be read as what they claim to be."""
 

@@ -50,7 +50,7 @@ def gcs_emulator():
     with contextlib.closing(Ports()) as ports:
         port = ports.take()
         options = ["--host=127.0.0.1", f"--port={port}", "--in-memory", "--quiet", f"--default-bucket={BUCKET}"]
-        with _running([TOOLS / "gcs/bin/gcp-storage-emulator", "start", *options], port):
+        with running([TOOLS / "gcs/bin/gcp-storage-emulator", "start", *options], port):
             yield port
 
 
@@ -84,7 +84,7 @@ def seaweedfs(host="127.0.0.1", port=0):
         options |= {"master.raftHashicorp": "true", "volume.minFreeSpace": "1MiB", "volume.max": 100}
         options |= {f"{part}.localSocket": f"{folder}/{part}.sock" for part in ("filer", "s3")}
         command = [TOOLS / "buckets/bin/weed", "server", "-s3", *(f"-{key}={value}" for key, value in options.items())]
-        with _running(command, taken["s3.port"]), S3Front(taken["s3.port"], port, host).start() as front:
+        with running(command, taken["s3.port"]), S3Front(taken["s3.port"], port, host).start() as front:
             with environment({**_NO_OTHER_CREDENTIALS, **_OWNER, "AWS_ENDPOINT_URL": front.url}):
                 import boto3
 
@@ -95,8 +95,8 @@ def seaweedfs(host="127.0.0.1", port=0):
 
 
 @contextlib.contextmanager
-def _running(command, port):
-    assert command[0].exists(), f"{command[0]} is missing. Run scripts/install-buckets.sh."
+def running(command, port):
+    assert command[0].exists(), f"{command[0]} is missing. The suite's make target installs it."
     owner = os.getpid()
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         options = {"cwd": folder, "stdout": log, "stderr": log}
@@ -109,7 +109,7 @@ def _running(command, port):
 
         try:
             until(is_listening)
-            yield
+            yield process
         finally:
             process.kill()
             process.wait(10)

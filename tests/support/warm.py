@@ -11,6 +11,7 @@ import tempfile
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.support.preloaded"])
 _MODULES = ("tfx_flock.backends.local.host", "tfx_flock.replica", "tfx_flock.diagnosis.probe", "tfx_flock.kubeflow")
+_MAIN = sys.modules["__main__"]
 COLD_POPEN = subprocess.Popen
 
 
@@ -49,7 +50,10 @@ class _Forked:
     def __init__(self, args, env, log):
         ready, child_end = CONTEXT.Pipe()
         self._process = CONTEXT.Process(target=_run, args=(args[2:], env, log, os.getpid(), child_end))
+        # The child would import a script that a test is running as `__main__`.
+        running, sys.modules["__main__"] = sys.modules["__main__"], _MAIN
         self._process.start()
+        sys.modules["__main__"] = running
         assert ready.poll(120)
         self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
 

@@ -18,7 +18,7 @@ from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_g
 from tests.support.searches import Driver, ListScheduler
 from tests.support.waiting import until
 from tfx_flock import Search
-from tfx_flock.report import axes, comparison, hparams, page, summary
+from tfx_flock.report import axes, comparison, finalists, hparams, page, summary
 from tfx_flock.report.cost import Cost
 from tfx_flock.report.live import LiveView
 from tfx_flock.report.sources import Found
@@ -179,10 +179,54 @@ def test_a_metric_and_its_scale_can_be_chosen(browser, show):
 @pytest.mark.browser
 def test_searches_are_laid_over_each_other(browser, show):
     ledgers = [search(0), search(1, name=MARKUP), search(10_000), search(40)]
+    ledgers[1].opened.spans, ledgers[2].opened.spans = [7], [6, 7, 8]
     assert show(*ledgers, title=MARKUP) == {"history", "curves"}
     assert drawn_axis(browser, "history")[1][-1] == pytest.approx(ledgers[-1].best.score)
     assert browser.find_elements(By.CSS_SELECTOR, "img, b, main a") == []
     assert browser.find_element(By.ID, "searches").text.count(MARKUP) >= 4
+    names = browser.execute_script("return curves.data.map((trace) => trace.name)")
+    assert names == ["2: 1970-01-01 00:16, span 7", "3: 1970-01-01 00:16, spans 6-8", "4: 1970-01-01 00:16, 2 min"]
+
+
+def confirmed(folder, further, first=(0.30, 0.31, 0.32, 0.5, 0.6), incumbent=None):
+    """A search on two workers whose three best trials then score `further`, where None is a failure."""
+    driver = Driver(folder, ListScheduler(len(first)), Search(confirm=len(further[0])))
+    while busy := [worker for worker in ("a/1", "b/1") if driver.ask(worker)]:
+        driver.ledger.incumbent = driver.ledger.trials.get(incumbent)
+        driver.wait(10, busy)
+        for worker in busy:
+            number, _, again = driver.ledger.leases[worker].id.partition("-again-")
+            loss = further[int(number)][int(again) - 1] if again else first[int(number)]
+            driver.finish(worker, loss or 0, "completed" if loss else "error")
+    return driver.ledger
+
+
+LUCKY_FIRST = [[0.44, 0.47, 0.43], [0.36, 0.41, 0.37], [0.34, 0.35, 0.33]]
+
+
+@pytest.mark.browser
+def test_the_finalists_are_shown_and_the_winner_heads_the_table(browser, show, tmp_path):
+    assert "intervals" in show(confirmed(tmp_path, LUCKY_FIRST))
+    assert column(browser, 0) == ["2", "1", "0", "3", "4"]
+    assert column(browser, 3) == ["0.34", "0.38", "0.44667", "", ""]
+    assert "2 (winner) 0.32 3 0.34 0.31516 to 0.36484" in browser.find_element(By.ID, "finalists").text
+    assert "Trial 0 had the best first score, 0.3" in browser.find_element(By.ID, "explanation").text
+    lanes = browser.execute_script("return timeline.data.map((trace) => [trace.name, trace.x.length])")
+    assert lanes == [["completed", 5], ["finalist again", 9]]
+
+
+@pytest.mark.parametrize(
+    ("further", "incumbent", "words"),
+    [
+        (LUCKY_FIRST, None, "Trial 2 wins with the best mean, 0.34."),
+        (LUCKY_FIRST, None, "overlaps that of trial 1, which"),
+        ([[0.1, None], [0.4, 0.5], [0.6, 0.7]], None, "Trial 0's is better, but 1 of its runs failed"),
+        ([[None, None], [0.4, 0.5], [0.6, 0.7]], None, "none of its further runs completed"),
+        ([[0.3, 0.5], [0.31, 0.51], [0.6, 0.7]], "1", "Trial 1 won the earlier search, and keeps its place"),
+    ],
+)
+def test_the_report_says_why_the_winner_stands(tmp_path, further, incumbent, words):
+    assert words in finalists.explanation(confirmed(tmp_path, further, incumbent=incumbent))[1]
 
 
 def test_the_parameter_that_decides_the_score_is_the_most_important():

@@ -7,14 +7,14 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tfx_flock.cli import clusters, doctor, files, logs, steps
+from tfx_flock.cli import clusters, doctor, files, logs, rehearse, steps
 from tfx_flock.errors import FlockError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tfx-flock", description="Tools for tfx-flock's Tuner and Trainer.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for group in (steps, logs, doctor, clusters, files):
+    for group in (steps, logs, rehearse, doctor, clusters, files):
         group.register(commands.add_parser)
     arguments = parser.parse_args(argv)
     try:

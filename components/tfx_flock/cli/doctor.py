@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from pathlib import Path
 
+from tfx_flock.cli.arguments import json_or_file
 from tfx_flock.cli.output import harmless
-from tfx_flock.errors import ConfigError
 
 
 def register(add: Callable[..., ArgumentParser]) -> None:
@@ -32,15 +30,8 @@ def _doctor(arguments: Namespace) -> int:
 
 
 def _json_of(given: str) -> str:
-    if given.startswith("{"):
-        return given
-    if given.lower() == "local":
-        return '{"backend": "local"}'
-    try:
-        data = Path(given).expanduser().read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except (OSError, ValueError) as error:
-        raise ConfigError(
-            f"--backend is neither JSON nor a file of it ({type(error).__name__}). Give what Vertex(...).to_json() "
-            """returns, such as '{"backend": "vertex", "project": "P", "region": "us-central1", "image": "I"}'."""
-        ) from None
+    example = (
+        "what Vertex(...).to_json() returns, "
+        """such as '{"backend": "vertex", "project": "P", "region": "us-central1", "image": "I"}'"""
+    )
+    return '{"backend": "local"}' if given.lower() == "local" else json_or_file("--backend", given, example)

@@ -137,7 +137,7 @@ ENDLESS_DATA = PatchSet(
 WEIGHTS = PatchSet(
     "weights", "the check of weights for NaN, and the metrics of restored weights", "tfx_flock.trainer.weights:install"
 )
-REHEARSAL = PatchSet("rehearsal", "short fits and one trial in a rehearsal", f"{_IN_KERAS}.few_batches:install")
+REHEARSAL = PatchSet("rehearsal", "short fits and one trial in a rehearsal", "tfx_flock.direct.shortening:install")
 SIGTERM = PatchSet("sigterm", "the last checkpoint on SIGTERM", "tfx_flock.recovery.notice:install")
 CONSOLE = PatchSet("console", "your warnings on the step's console", "tfx_flock.runtime.console:install")
 FLAGS = PatchSet("flags", "the runner's absl flags", "tfx_flock.runtime.inherited:carrying_flags")

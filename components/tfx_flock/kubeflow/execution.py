@@ -36,6 +36,7 @@ from tfx_flock.runtime import staging
 from tfx_flock.runtime.program import Artifacts
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import STATE_FOLDER
+from tfx_flock.tracking.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Execution:
         self._node, self._deployment = self._pipeline.nodes[0].pipeline_node, nodes.deployment_of(self._pipeline)
         self._id = self._node.node_info.id
         self._spec = nodes.executor_spec(self._deployment, self._id)
-        self._is_ours = issubclass(import_utils.import_class_by_path(nodes.class_path(self._spec)), component.Executor)
+        self._is_ours = issubclass(import_utils.import_class_by_path(nodes.class_path(self._spec)), Executor)
         # Our own replicas run in other pods, and stage what they need by themselves.
         copies = {} if self._is_ours else {uri: path for uri, path in call.copies.items() if places.needs_copy(uri)}
         self._places = Places(copies)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tfx import types
 from tfx.components.util import udf_utils
-from tfx.dsl.components.base import base_component, base_executor, executor_spec
+from tfx.dsl.components.base import base_component, executor_spec
 from tfx.orchestration import data_types
 from tfx.types import component_spec
 
@@ -29,10 +29,14 @@ from tfx_flock.storage.run import Run
 _S = TypeVar("_S", bound=Settings)
 
 BACKEND = "flock_backend"
+LISTENERS = "flock_listeners"
 
 
 def parameters(*names: str) -> dict[str, component_spec.ExecutionParameter]:
-    return {name: component_spec.ExecutionParameter(type=str, optional=True) for name in (BACKEND, CHECK_DATA, *names)}
+    return {
+        name: component_spec.ExecutionParameter(type=str, optional=True)
+        for name in (BACKEND, CHECK_DATA, LISTENERS, *names)
+    }
 
 
 def encode(argument: str, value: object, kind: type[Settings]) -> object:
@@ -121,11 +125,3 @@ def warn_in_process(is_set: Mapping[str, bool], backend: BackendSettings) -> Non
     names = [name for name, value in {**is_set, "the backend's timeout": backend.timeout != WEEK}.items() if value]
     if names:
         warnings.warn(f"With Local(in_process=True), these have no effect: {', '.join(names)}.", stacklevel=2)
-
-
-class Executor(base_executor.BaseExecutor):  # type: ignore[misc]
-    """The base of our executors, which keeps the context that TFX gives."""
-
-    def __init__(self, context: base_executor.BaseExecutor.Context | None = None) -> None:
-        super().__init__(context)
-        self.context = context

@@ -17,6 +17,7 @@ from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import STATE_FOLDER, State
 
 if TYPE_CHECKING:
+    from tfx import types
     from tfx.dsl.components.base.base_executor import BaseExecutor
 
 Properties = Mapping[str, object]
@@ -29,6 +30,13 @@ def text_of(properties: Properties, key: str) -> str:
 
 def uris(artifacts: Artifacts) -> Iterator[str]:
     return (artifact.uri for group in artifacts.values() for artifact in group)
+
+
+def recorded(artifact: types.Artifact) -> dict[str, str | float]:
+    """Its custom properties that are text or numbers."""
+    stored = sorted(artifact.mlmd_artifact.custom_properties.items())
+    kinds = ("string_value", "int_value", "double_value")
+    return {name: getattr(value, kind) for name, value in stored if (kind := value.WhichOneof("value")) in kinds}
 
 
 class Costed(Protocol):

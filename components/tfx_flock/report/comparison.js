@@ -4,14 +4,17 @@
 const PALETTE = ["#2f6fde", "#e69500", "#2aa876", "#d23b3b", "#8e44ad", "#56b4e9", "#8c564b", "#e377c2", "#7f7f7f", "#1c2430"];
 const most = Math.max(...data.searches.map((search) => search.summary.worker_hours));
 const [unit, perHour] = most > 3 ? ["worker-hours", 1] : most > 0.05 ? ["worker-minutes", 60] : ["worker-seconds", 3600];
-const styled = (index) => ({ name: `${index + 1}: ${label(data.searches[index].title)}`, legendgroup: String(index) });
+const nameOf = ({ began, spans, lasted }, index) => `${index + 1}: ${began}, ${spans || lasted}`;
+const styled = (index) => ({ name: nameOf(data.searches[index], index), legendgroup: String(index) });
 
 function drawTable() {
   const rounded = (value) => (isNumber(value) ? Number(value.toPrecision(3)) : null);
   const columns = [
-    ["search", (search, index) => `${index + 1}: ${search.title}`],
+    ["search (UTC)", nameOf], ["step", (search) => search.title], ["lasted", (search) => search.lasted],
     ["objective", ({ summary }) => `${summary.objective} (${summary.direction})`],
-    ["best", ({ summary }) => summary.best?.score], ["completed", ({ summary }) => summary.trials.completed],
+    ["best", ({ summary }) => summary.best?.score],
+    ...(data.searches.some(({ summary }) => summary.confirmation.length) ? [["mean of more runs", ({ summary }) => summary.confirmation[0]?.mean]] : []),
+    ["completed", ({ summary }) => summary.trials.completed],
     ["pruned", ({ summary }) => summary.trials.pruned], ["worker-hours", ({ summary }) => rounded(summary.worker_hours)],
     ["cost", (search) => rounded(search.cost?.money)], ["ended because", (search) => search.ending],
     ["best values", (search) => search.best_values], ["path", (search) => search.path],

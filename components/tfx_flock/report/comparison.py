@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from datetime import datetime, timezone
 
 from tfx_flock.report import metrics, page, summary
 from tfx_flock.report.sources import Found
@@ -38,6 +39,9 @@ def _search(found: Found, path: str, names: list[str]) -> dict[str, object]:
     return {
         "title": found.title,
         "path": path,
+        "began": datetime.fromtimestamp(ledger.first_time, timezone.utc).strftime("%Y-%m-%d %H:%M"),
+        "lasted": summary.duration(ledger.elapsed(ledger.last_time)),
+        "spans": _spans(ledger.opened.spans),
         "summary": state,
         "ending": state.ending,
         "cost": found.cost,
@@ -45,3 +49,10 @@ def _search(found: Found, path: str, names: list[str]) -> dict[str, object]:
         "best_values": ", ".join(f"{k}={f'{v:.5g}' if isinstance(v, float) else v}" for k, v in values.items()),
         "curve": page.thinned(metrics.curves(ledger.best, objective) if ledger.best else {}, names),
     }
+
+
+def _spans(spans: list[int]) -> str:
+    if len(spans) < 2:
+        return "".join(f"span {span}" for span in spans)
+    is_range = spans == list(range(spans[0], spans[-1] + 1))
+    return f"spans {spans[0]}-{spans[-1]}" if is_range else f"spans {', '.join(map(str, spans))}"

@@ -7,8 +7,9 @@ const PAGE_ROWS = 50;
 const COLOURS = {
   completed: "#2f6fde", pruned: "#9aa5b1", diverged: "#8e44ad", failed: "#d23b3b",
   retried: "#e69500", running: "#2aa876", waiting: "#2aa876", unfinished: "#0e9aa7",
+  stopped: "#8c564b", "finalist again": "#1c2430",
 };
-const span = data.trials.reduce((most, trial) => Math.max(most, trial.attempts.at(-1)?.[2] ?? 0), 0);
+const span = [...data.trials, ...data.repeats].reduce((most, trial) => Math.max(most, trial.attempts.at(-1)?.[2] ?? 0), 0);
 const [unit, perUnit] = span > 3 * 3600 ? ["hours", 3600] : span > 180 ? ["minutes", 60] : ["seconds", 1];
 
 function drawHeader() {
@@ -24,7 +25,7 @@ function drawHeader() {
   byId("failure").hidden = !data.failure;
   if (summary.best) {
     byId("best-title").textContent = `Best trial: ${summary.best.trial_id}${summary.best.is_unfinished ? " (unfinished)" : ""}`;
-    pair("best", `${summary.objective} (${summary.direction})`, summary.best.score);
+    pair("best", `${data.finalists.length ? "first " : ""}${summary.objective} (${summary.direction})`, summary.best.score);
     for (const { mean, low, high, scores } of summary.confirmation.slice(0, 1)) {
       pair("best", `mean of ${scores.length} more runs`, mean);
       if (isNumber(low)) pair("best", "95% interval", `${show(low)} to ${show(high)}`);
@@ -46,6 +47,38 @@ function drawHeader() {
   }
 }
 
+function drawFinalists() {
+  if (!data.explanation.length) return;
+  byId("finalists-section").hidden = false;
+  data.explanation.forEach((text) => element("p", text, byId("explanation")));
+  if (!data.finalists.length) return;
+  const columns = [
+    ["trial", (each, place) => each.trial + (place ? "" : " (winner)")], ["first score", (each) => each.first_score],
+    ["more runs", (each) => each.scores.length + (each.failures ? `, ${each.failures} failed` : "")], ["their mean", (each) => each.mean],
+    ["95% interval", (each) => (isNumber(each.low) ? `${show(each.low)} to ${show(each.high)}` : null)],
+  ];
+  columns.forEach(([name]) => element("th", name, byId("finalists").tHead.rows[0]));
+  data.finalists.forEach((each, place) => {
+    const row = byId("finalists").tBodies[0].insertRow();
+    row.className = place ? "" : "winner";
+    columns.forEach(([, read]) => element("td", show(read(each, place)), row));
+  });
+  const places = data.finalists.map((_, place) => place);
+  const traces = [
+    { name: "first score", x: data.finalists.map((each) => each.first_score), y: places, marker: { symbol: "diamond-open", size: 10, color: COLOURS.retried, line: { width: 2 } } },
+    {
+      name: "further runs", marker: { size: 6, color: COLOURS.pruned },
+      x: data.finalists.flatMap((each) => each.scores), y: data.finalists.flatMap((each, place) => each.scores.map(() => place + 0.22)),
+    },
+    {
+      name: "mean and interval", x: data.finalists.map((each) => each.mean), y: places, marker: { size: 9, color: COLOURS.completed },
+      error_x: { array: data.finalists.map((each) => (isNumber(each.high) ? each.high - each.mean : 0)), color: COLOURS.completed },
+    },
+  ].map((trace) => ({ ...trace, mode: "markers", hoverinfo: "x+name" }));
+  const yaxis = { tickvals: places, ticktext: data.finalists.map((each) => label(`trial ${each.trial}`)), range: [places.length - 0.5, -0.5], ticklabelstandoff: 6, showgrid: false };
+  return plot("intervals", traces, { height: 90 + 36 * places.length, xaxis: { title: `${summary.objective} (${summary.direction})` }, yaxis });
+}
+
 function drawHistory() {
   const end = (trial) => trial.attempts.at(-1)[2] / perUnit, value = (trial) => trial.metrics[metric()];
   const scored = data.trials.filter((trial) => isNumber(trial.score) && isNumber(value(trial))).sort((a, b) => end(a) - end(b));
@@ -56,7 +89,7 @@ function drawHistory() {
   }));
   const { x, y } = points(records(scored, summary.direction));
   if (x.length) {
-    const name = metric() ? `of the best by ${label(summary.objective)}` : "best so far";
+    const name = metric() ? `of the best by ${label(summary.objective)}` : `best ${data.finalists.length ? "first score " : ""}so far`;
     traces.push({ x: [...x, span / perUnit], y: [...y, y.at(-1)], name, mode: "lines", line: { shape: "hv", color: "#1c2430" } });
   }
   const layout = { xaxis: { title: unit, rangemode: "tozero" }, yaxis: metricAxis() };
@@ -105,9 +138,10 @@ function drawImportance() {
 }
 
 function drawTimeline() {
-  const bars = data.trials.flatMap((trial) => trial.attempts.map(([worker, start, end, outcome], index) => ({
+  const again = new Set(data.repeats);
+  const bars = [...data.trials, ...data.repeats].flatMap((trial) => trial.attempts.map(([worker, start, end, outcome], index) => ({
     worker, start, end, text: `trial ${label(trial.id)}, attempt ${index + 1}: ${outcome ?? "running"}`,
-    kind: index < trial.attempts.length - 1 || trial.status === "waiting" ? "retried" : trial.status,
+    kind: index < trial.attempts.length - 1 || trial.status === "waiting" ? "retried" : again.has(trial) && trial.status === "completed" ? "finalist again" : trial.status,
   })));
   const workers = [...new Set(bars.map((bar) => bar.worker))].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   const rows = new Map(workers.map((worker, index) => [worker, index]));
@@ -160,9 +194,11 @@ function drawParallel() {
 }
 
 function drawTable() {
+  const places = new Map(data.finalists.map((each, place) => [each.trial, place]));
   const error = (trial) => data.errors[trial.error] ?? null;
   const columns = [
     ["trial", (trial) => trial.id], ["status", (trial) => trial.status], [summary.objective, (trial) => trial.score],
+    ...(data.finalists.length ? [["mean of more runs", (trial) => data.finalists[places.get(trial.id)]?.mean ?? null]] : []),
     ...data.names.map((name, index) => [name, (trial) => trial.values[index]]),
     ...data.metrics.slice(1).map((name, index) => [name, (trial) => trial.metrics[index + 1]]),
     ["seconds", (trial) => Number(trial.seconds.toFixed(2))], ["attempts", (trial) => trial.attempts.length], ["error", error],
@@ -178,6 +214,7 @@ function drawTable() {
     body.replaceChildren();
     for (const trial of visible) {
       const row = body.insertRow();
+      row.className = trial.id === summary.best?.trial_id ? "winner" : "";
       for (const [, read] of columns.slice(0, -1)) element("td", show(read(trial)), row).title = read(trial) ?? "";
       row.cells[1].style.color = trial.status === "pruned" ? "#5a6675" : COLOURS[trial.status];
       const cell = row.insertCell();
@@ -212,8 +249,14 @@ function drawTable() {
   byId("previous").onclick = () => render(page--);
   byId("next").onclick = () => render(page++);
   sort(2, sign);
+  if (places.size) {
+    // As they are published: the finalists by their standing, and then the rest by their one score.
+    rows.sort((a, b) => (places.get(a.id) ?? places.size) - (places.get(b.id) ?? places.size));
+    headers[2].ariaSort = "none";
+    render();
+  }
 }
 
 drawHeader();
 drawTable();
-start(() => data.trials.map((trial) => trial.metrics[metric()]), [drawHistory, drawCurves], [drawPareto, drawImportance, drawTimeline, drawParallel]);
+start(() => data.trials.map((trial) => trial.metrics[metric()]), [drawHistory, drawCurves], [drawFinalists, drawPareto, drawImportance, drawTimeline, drawParallel]);

@@ -7,7 +7,7 @@ from importlib import resources
 
 from plotly import offline
 
-from tfx_flock.report import axes, metrics, summary, table
+from tfx_flock.report import axes, finalists, metrics, summary, table
 from tfx_flock.report.sources import Found
 from tfx_flock.search.ledger import Ledger, Trial
 
@@ -68,14 +68,6 @@ def _data(found: Found) -> dict[str, object]:
         row = table.row(trial)
         error = (text := table.last_error(trial)) and errors.setdefault(text[-MAX_ERROR_CHARACTERS:], len(errors))
         values = [table.cell(trial, name) for name in names]
-        attempts = [
-            [
-                a.worker.partition("/")[0],
-                *(round(ledger.elapsed(t), 3) for t in (a.started, a.ended or ledger.last_time)),
-                a.outcome,
-            ]
-            for a in trial.attempts
-        ]
         exact = [str(value) if isinstance(value, int) and abs(value) > 2**53 else value for value in values]
         rows.append(
             {
@@ -86,7 +78,7 @@ def _data(found: Found) -> dict[str, object]:
                 "seconds": row["seconds"],
                 "error": error,
                 "values": exact,
-                "attempts": attempts,
+                "attempts": _attempts(trial, ledger),
             }
         )
     lines = axes.standings(ledger)[:MAX_LINES]
@@ -101,6 +93,11 @@ def _data(found: Found) -> dict[str, object]:
         "names": names,
         "errors": list(errors),
         "trials": rows,
+        "finalists": finalists.rows(ledger),
+        "explanation": finalists.explanation(ledger),
+        "repeats": [
+            {"id": t.id, "status": t.status, "attempts": _attempts(t, ledger)} for t in ledger.repeats.values()
+        ],
         "curves": _curves(ledger, ranked, measured),
         "axes": axes.axes(ledger, lines),
         "axis_scores": [trial.score for trial in lines],
@@ -109,6 +106,15 @@ def _data(found: Found) -> dict[str, object]:
         "objectives": [[t.id, *map(t.objectives.get, ledger.objective.parts)] for t in ranked if has_front],
         "front": [trial.id for trial in ledger.pareto_front()] if has_front else [],
     }
+
+
+def _attempts(trial: Trial, ledger: Ledger) -> list[list[object]]:
+    """Each one's worker, start, end and outcome."""
+    found: list[list[object]] = []
+    for attempt in trial.attempts:
+        times = [round(ledger.elapsed(time), 3) for time in (attempt.started, attempt.ended or ledger.last_time)]
+        found.append([attempt.worker.partition("/")[0], *times, attempt.outcome])
+    return found
 
 
 def _curves(ledger: Ledger, ranked: list[Trial], names: list[str]) -> list[dict[str, object]]:

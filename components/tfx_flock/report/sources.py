@@ -18,7 +18,9 @@ from tfx_flock.storage.run import POINTER
 if TYPE_CHECKING:
     from tfx import types
 
-Source: TypeAlias = "str | os.PathLike[str] | types.Artifact | types.Channel"
+    from tfx_flock.direct.result import Result
+
+Source: TypeAlias = "str | os.PathLike[str] | types.Artifact | types.Channel | Result"
 
 UNFINISHED = "tuner/unfinished"
 """Marks a row of `RESULTS`. Names with that prefix are no hyperparameters."""
@@ -48,8 +50,12 @@ def place_of(source: Source) -> Location:
         return place.parent if place.name in (RESULTS, record.NAME) else place
     if isinstance(uri := getattr(source, "uri", None), str) and uri:
         return place_of(uri)
+    if isinstance(outputs := getattr(source, "outputs", None), dict) and isinstance(outputs.get("tuner_results"), str):
+        return place_of(outputs["tuner_results"])
     if getattr(source, "type_name", None) != "TunerResults":
-        raise ConfigError(f"{source!r:.200} is no search. Give a path, or a Tuner's outputs['tuner_results'].")
+        raise ConfigError(
+            f"{source!r:.200} is no search. Give a path, tune()'s result, or a Tuner's outputs['tuner_results']."
+        )
     artifacts: Sequence[types.Artifact] = list(source.get()) if hasattr(source, "get") else []
     if not artifacts:
         raise DataError(

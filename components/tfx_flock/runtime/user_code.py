@@ -8,19 +8,36 @@ import importlib
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from tfx_flock.errors import ConfigError
+from tfx_flock.errors import MissingFunction
 from tfx_flock.recovery import archive
 from tfx_flock.recovery.checkpointer import Code
 from tfx_flock.runtime.program import Context, PlanT
+from tfx_flock.runtime.script import Script
 from tfx_flock.storage.location import Location
+
+_is_importing: ContextVar[bool] = ContextVar("is_importing", default=False)
+
+
+def is_importing() -> bool:
+    """Whether the user's module is being imported for a step, so that starting another would never end."""
+    return _is_importing.get()
 
 
 def load(context: Context[PlanT], name: str) -> tuple[ModuleType, str]:
     """The user's module, and the name of the function in it."""
+    token = _is_importing.set(True)
+    try:
+        return _load(context, name)
+    finally:
+        _is_importing.reset(token)
+
+
+def _load(context: Context[PlanT], name: str) -> tuple[ModuleType, str]:
     properties = {key: str(value) for key, value in context.invocation.properties.items() if value}
     if "module_path" in properties:
         module, _, wheel = properties["module_path"].partition("@")
@@ -41,7 +58,8 @@ def load(context: Context[PlanT], name: str) -> tuple[ModuleType, str]:
             file = Location.of(copy)
         return sys.modules[import_utils.import_func_from_source(file.uri, "__name__")], properties.get(name, name)
     module, _, function = properties[name].rpartition(".")
-    return importlib.import_module(module), function
+    script = Script.of(context.invocation.properties)
+    return script.load(module, context.scratch) if script else importlib.import_module(module), function
 
 
 @dataclass(frozen=True)
@@ -54,13 +72,16 @@ class Function:
 
 def function(context: Context[PlanT], name: str) -> Function:
     from tfx_flock.frameworks.keras import backends
+    from tfx_flock.runtime import script_globals
 
     module, name = load(context, name)
     found: Callable[[object], object] | None = getattr(module, name, None)
     # TFX gives a module that it loads from a file no `__file__` on newer Pythons.
     file = str(context.invocation.properties.get("module_file") or getattr(module, "__file__", None) or "")
     if not callable(found):
-        raise ConfigError(f"{file or module.__name__} has no function {name}(fn_args). Define it there.")
+        raise MissingFunction(f"{file or module.__name__} has no function {name}(fn_args). Define it there.")
+    if (script := Script.of(context.invocation.properties)) and name in script.globals:
+        script_globals.check(found, script.globals[name])
     package, source = module.__name__.partition(".")[0], Location.of(file)
     contents = set(_neighbours(package, source).values())
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):

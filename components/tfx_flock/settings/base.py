@@ -57,13 +57,13 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(names)}."
 
 
-def parse_object(text: str, what: str) -> dict[str, object]:
+def parse_object(text: str, what: str, advice: str = "Make it with .to_json().") -> dict[str, object]:
     try:
         fields = json.loads(text)
     except ValueError as error:
-        raise ConfigError(f"{what} is not valid JSON ({error}). Make it with .to_json().") from None
+        raise ConfigError(f"{what} is not valid JSON ({error}). {advice}") from None
     if not isinstance(fields, dict):
-        raise ConfigError(f"{what} is {text[:80]}. It must be a JSON object; make it with .to_json().")
+        raise ConfigError(f"{what} is {text[:80]}. It must be a JSON object. {advice}")
     return fields
 
 

@@ -45,6 +45,10 @@ class State:
         """The checkpoints of a Trainer step, which outlast its retries."""
         return self.place / "recovery" / lineage
 
+    def told(self, listener: str) -> Location:
+        """The note on what a listener has been told."""
+        return self.place / "listeners" / f"{listener}.json"
+
     def runs(self) -> list[Run]:
         """Oldest first."""
         names = (self.place / "runs").names()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tfx.components.trainer import component as stock
@@ -15,6 +16,7 @@ from tfx_flock.errors import ConfigError
 from tfx_flock.launch import component
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Replicas
+from tfx_flock.tracking import listener
 from tfx_flock.trainer import layout
 from tfx_flock.trainer.executor import FAIL_ON_NAN, TrainerExecutor
 
@@ -43,6 +45,7 @@ class Trainer(component.Component):
         backend: where the replicas run. By default `Local()`, unless `custom_config` has the stock Vertex keys.
         replicas: how many of each role. By default, one worker.
         tuner_results: a Tuner's, whose URI `run_fn` gets as `fn_args.tuner_results`, for `load_best_model`.
+        listeners: experiment trackers, such as `MLflow()`, that follow the step.
         check_data: whether to check the examples' files before the job starts.
         fail_on_nan: whether a loss or weights that are NaN fail the step. Otherwise it warns, and marks the model.
 
@@ -58,6 +61,7 @@ class Trainer(component.Component):
         backend: BackendSettings | data_types.RuntimeParameter | None = None,
         replicas: Replicas | data_types.RuntimeParameter | None = None,
         tuner_results: BaseChannel | None = None,
+        listeners: Sequence[listener.Listener] = (),
         check_data: bool = True,
         fail_on_nan: bool = False,
         **kwargs: object,
@@ -66,13 +70,14 @@ class Trainer(component.Component):
         custom_executor_spec = given.pop("custom_executor_spec", None)
         if getattr(custom_executor_spec, "class_path", None) in _REPLACED_EXECUTORS:
             custom_executor_spec = None
-        elif custom_executor_spec and (backend or replicas or fail_on_nan or tuner_results is not None):
+        elif custom_executor_spec and (backend or replicas or listeners or fail_on_nan or tuner_results is not None):
             raise ConfigError(
                 "custom_executor_spec replaces the executor that reads backend, replicas and our other arguments. "
                 "Drop one."
             )
         extras = {
             component.BACKEND: component.encode("backend", backend, BackendSettings),
+            component.LISTENERS: listener.encode(listeners),
             layout.REPLICAS: component.encode("replicas", replicas, Replicas),
             "tuner_results": tuner_results,
             FAIL_ON_NAN: component.switch("fail_on_nan", fail_on_nan),

@@ -9,7 +9,7 @@ import secrets
 import time
 
 from tfx_flock.errors import JobError
-from tfx_flock.launch import component, examples, launch, preflight, user_code
+from tfx_flock.launch import examples, launch, preflight, user_code
 from tfx_flock.launch.step import Properties, Step, uris
 from tfx_flock.report import cost
 from tfx_flock.runtime import rendezvous
@@ -18,6 +18,9 @@ from tfx_flock.settings.work import Replicas
 from tfx_flock.storage.invocation import TrainingPlan
 from tfx_flock.storage.location import BRIEF_SECONDS, Location
 from tfx_flock.storage.run import Run, State
+from tfx_flock.tracking import steps as tracking
+from tfx_flock.tracking.executor import Executor
+from tfx_flock.tracking.feeds import TrainingFeed
 from tfx_flock.trainer import layout
 from tfx_flock.trainer.final_metrics import FinalMetrics
 
@@ -25,14 +28,14 @@ FAIL_ON_NAN = "flock_fail_on_nan"
 _NAN_ADVICE = "Look for NaN in the data, lower the learning rate, or clip the gradients."
 
 
-class TrainerExecutor(component.Executor):
+class TrainerExecutor(Executor):
     """The Trainer's executor. It also runs on the stock Trainer's execution properties alone."""
 
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties) -> None:
         step = Step("trainer", input_dict, output_dict, exec_properties, self.context)
         user_code.check(step, "run_fn")
         decided = layout.decide(exec_properties)
-        model, model_run, state = step.output("model"), step.output("model_run"), step.default_state("model")
+        model, state, listeners = step.output("model"), step.default_state("model"), self.listeners_of(step)
         launch.check_surroundings(step, decided.backend, state)
         if decided.replicas.workers > 1:
             preflight.check_keras(step, decided.backend, bool(decided.replicas.parameter_servers))
@@ -46,30 +49,38 @@ class TrainerExecutor(component.Executor):
             inputs_digest=(digest := _digest_of_inputs(step, decided.replicas)),
             content_digest=(content := examples.digest_of_files(step)),
             lineage=_lineage(step, state, digest, content),
+            keeps_curves=bool(listeners),
         )
-        try:
-            run, name = launch.Launcher(
-                step,
-                decided.backend,
-                state,
-                decided.shape(step.title),
-                plan,
-                has_outputs=lambda: any(model.files()),
-                run_here=_train_here,
-                show_progress=_EpochPrinter(step),
-                progress=lambda run: rendezvous.progress(run.gang()),
-                accept=lambda run: _accept_model(step, run, model_run),
-            ).run()
-        except BaseException:
-            with contextlib.suppress(OSError):
-                model.within(BRIEF_SECONDS).clear(keep=plan.found_in_model)  # The rest is half-written.
-            raise
-        step.record({"job_name": name})
-        try:
-            step.record_cost(cost.of(run, None))
-            state.recovery(plan.lineage).parent.clear()
-        except (OSError, ValueError) as error:
-            step.say(f"WARNING: the model is saved, but noting its cost or removing checkpoints failed: {error}")
+        tracked = tracking.describe(step, state, plan.lineage, decided.replicas, decided.backend)
+        with tracking.tracked(listeners, tracked, lambda: TrainingFeed(state, step), step, state):
+            _train(step, decided, state, plan)
+
+
+def _train(step: Step, decided: layout.Layout, state: State, plan: TrainingPlan) -> None:
+    model, model_run = step.output("model"), step.output("model_run")
+    try:
+        run, name = launch.Launcher(
+            step,
+            decided.backend,
+            state,
+            decided.shape(step.title),
+            plan,
+            has_outputs=lambda: any(model.files()),
+            run_here=_train_here,
+            show_progress=_EpochPrinter(step),
+            progress=lambda run: rendezvous.progress(run.gang()),
+            accept=lambda run: _accept_model(step, run, model_run),
+        ).run()
+    except BaseException:
+        with contextlib.suppress(OSError):
+            model.within(BRIEF_SECONDS).clear(keep=plan.found_in_model)  # The rest is half-written.
+        raise
+    step.record({"job_name": name})
+    try:
+        step.record_cost(cost.of(run, None))
+        state.recovery(plan.lineage).parent.clear()
+    except (OSError, ValueError) as error:
+        step.say(f"WARNING: the model is saved, but noting its cost or removing checkpoints failed: {error}")
 
 
 def _accept_model(step: Step, run: Run, model_run: Location) -> None:

@@ -39,6 +39,6 @@ def prepare(context: Context[TrainingPlan], is_chief: bool, generation: int = 0)
         if Location.of(artifact.uri).is_local:
             fileio.makedirs(artifact.uri)
     inputs = context.inputs()
-    arguments = trainer_args.fn_args(inputs, outputs, context.invocation.properties)
+    arguments = trainer_args.for_run_fn(inputs, outputs, context.invocation.properties)
     arguments.tuner_results = next((artifact.uri for artifact in inputs.get("tuner_results", ())), None)
     return arguments, staged

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tfx.components.tuner import component as stock
@@ -14,8 +15,9 @@ from tfx_flock.launch import component
 from tfx_flock.report import notebook
 from tfx_flock.settings.backend import BackendSettings
 from tfx_flock.settings.work import Search
+from tfx_flock.tracking import listener
 from tfx_flock.tuner import layout
-from tfx_flock.tuner.executor import TunerExecutor
+from tfx_flock.tuner.executor import REHEARSE, TunerExecutor
 
 _STOCK = standard_component_specs.TunerSpec
 
@@ -23,7 +25,7 @@ _STOCK = standard_component_specs.TunerSpec
 class TunerSpec(_STOCK):  # type: ignore[misc, valid-type]
     """The stock Tuner's spec, with our settings and inputs."""
 
-    PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.SEARCH)}
+    PARAMETERS: ClassVar = {**_STOCK.PARAMETERS, **component.parameters(layout.SEARCH, REHEARSE)}
     INPUTS: ClassVar = {
         **_STOCK.INPUTS,
         "warm_start": component_spec.ChannelParameter(type=standard_artifacts.TunerResults, optional=True),
@@ -38,6 +40,8 @@ class Tuner(component.Component):
         backend: where the workers run. By default `Local()`, unless `custom_config` has the stock Vertex keys.
         search: budgets, resuming, sampler and pruner.
         warm_start: an earlier `tuner_results`, whose best points are tried first.
+        listeners: experiment trackers, such as `MLflow()`, that follow the step.
+        rehearse: whether to run `tuner_fn`, and the `run_fn` beside it, for a few batches before the job starts.
         check_data: whether to check the examples' files before the job starts.
 
     `backend` and `search` may each be a RuntimeParameter that holds the setting's `to_json()`.
@@ -52,13 +56,17 @@ class Tuner(component.Component):
         backend: BackendSettings | data_types.RuntimeParameter | None = None,
         search: Search | data_types.RuntimeParameter | None = None,
         warm_start: BaseChannel | None = None,
+        listeners: Sequence[listener.Listener] = (),
+        rehearse: bool = False,
         check_data: bool = True,
         **kwargs: object,
     ) -> None:
         extras = {
             component.BACKEND: component.encode("backend", backend, BackendSettings),
+            component.LISTENERS: listener.encode(listeners),
             layout.SEARCH: component.encode("search", search, Search),
             "warm_start": warm_start,
+            REHEARSE: component.switch("rehearse", rehearse),
         }
         notebook.register()
         super().__init__(stock.Tuner(*args, **kwargs), extras, check_data)

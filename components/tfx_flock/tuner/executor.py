@@ -6,7 +6,7 @@ import contextlib
 import math
 import secrets
 
-from tfx_flock.launch import component, examples, launch, preflight, user_code
+from tfx_flock.launch import examples, launch, preflight, rehearsal, user_code
 from tfx_flock.launch.step import Properties, Step
 from tfx_flock.report import cost, sources
 from tfx_flock.report.live import LiveView
@@ -19,12 +19,16 @@ from tfx_flock.storage.invocation import SearchPlan
 from tfx_flock.storage.location import Location
 from tfx_flock.storage.run import Run, State, pointer_in
 from tfx_flock.storage.stores.base import Unavailable
+from tfx_flock.tracking import steps as tracking
+from tfx_flock.tracking.executor import Executor
+from tfx_flock.tracking.feeds import SearchFeed
 from tfx_flock.tuner import layout, outputs
 
+REHEARSE = "flock_rehearse"
 _UNSETTLED = (TrialStatus.WAITING, TrialStatus.RUNNING)
 
 
-class TunerExecutor(component.Executor):
+class TunerExecutor(Executor):
     """The Tuner's executor. It also runs on the stock Tuner's execution properties alone."""
 
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Properties) -> None:
@@ -32,13 +36,15 @@ class TunerExecutor(component.Executor):
         user_code.check(step, "tuner_fn")
         decided = layout.decide(exec_properties)
         search = decided.search
-        best, results = step.output("best_hyperparameters"), step.output("tuner_results")
         default_state = step.default_state("best_hyperparameters")
         state = State(Location.of(search.directory)) if search.directory else default_state
         launch.check_surroundings(step, decided.backend, state)
         if search.workers_per_trial > 1:
             preflight.check_keras(step, decided.backend)
         examples.check(step)
+        # An executor that has been restarted has done it already, and its job is waiting.
+        if step.text(REHEARSE) == "true" and all(run.execution != step.execution for run in state.runs()):
+            rehearsal.before_search(step, decided.backend, search)
         earlier = [Location.of(artifact.uri) for artifact in input_dict.get("warm_start", [])]
         plan = SearchPlan(
             search=search.to_json(),
@@ -55,27 +61,34 @@ class TunerExecutor(component.Executor):
         )
         if search.directory:
             pointer_in(default_state.place).write(notes.Pointer(str(state)))
-        with LiveView(state, step.node) as view:
-            run, name = launch.Launcher(
-                step,
-                decided.backend,
-                state,
-                decided.shape(step.title),
-                plan,
-                has_outputs=lambda: outputs.exist(best, results),
-                run_here=_search_here,
-                show_progress=view.show,
-                progress=_progress,
-                is_overspent=lambda run: cost.spent_before_last_job(run) >= (search.max_cost or math.inf),
-            ).run()
-        result = run.search_result.read()
-        step.record({"job_name": name, **({"best_score": result.best_score} if result else {})})
-        if result is None or result.has_journal:
-            # The workers are gone by now, so none of this is billed.
-            _describe(step, view, run)
-        else:
-            with contextlib.suppress(OSError):
-                step.record_cost(cost.of(run, None))
+        tracked = tracking.describe(step, state, plan.draws, search, decided.backend)
+        with tracking.tracked(self.listeners_of(step), tracked, lambda: SearchFeed(state), step, state):
+            _search(step, decided, state, plan)
+
+
+def _search(step: Step, decided: layout.Layout, state: State, plan: SearchPlan) -> None:
+    best, results = step.output("best_hyperparameters"), step.output("tuner_results")
+    with LiveView(state, step.node) as view:
+        run, name = launch.Launcher(
+            step,
+            decided.backend,
+            state,
+            decided.shape(step.title),
+            plan,
+            has_outputs=lambda: outputs.exist(best, results),
+            run_here=_search_here,
+            show_progress=view.show,
+            progress=_progress,
+            is_overspent=lambda run: cost.spent_before_last_job(run) >= (decided.search.max_cost or math.inf),
+        ).run()
+    result = run.search_result.read()
+    step.record({"job_name": name, **({"best_score": result.best_score} if result else {})})
+    if result is None or result.has_journal:
+        # The workers are gone by now, so none of this is billed.
+        _describe(step, view, run)
+    else:
+        with contextlib.suppress(OSError):
+            step.record_cost(cost.of(run, None))
 
 
 def _draws(state: State) -> str:

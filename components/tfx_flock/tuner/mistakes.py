@@ -31,7 +31,7 @@ def missing_objective(objective: Objective, result: object) -> str | None:
     for name in objective.parts:
         if name not in metrics:
             return _unknown(name, sorted(map(str, metrics)))
-    if is_single and metrics is history:
+    if is_single and not isinstance(result, dict):
         logged, epochs = len(metrics[objective.name]), max(map(len, metrics.values()))
         if logged < epochs:
             return (

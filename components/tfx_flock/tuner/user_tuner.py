@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 import keras_tuner
 from keras_tuner.engine.base_tuner import BaseTuner
-from tfx.components.trainer import fn_args_utils
 
 from tfx_flock import jsonable
-from tfx_flock.compat import hyperparameters, table
+from tfx_flock.compat import hyperparameters, table, trainer_args
 from tfx_flock.compat import tuner as compat
 from tfx_flock.compat.patching import wrapping
 from tfx_flock.errors import ConfigError
@@ -129,7 +128,7 @@ def _build(context: Context[SearchPlan], may_search: bool) -> UserTuner:
     working_dir = os.path.join(context.scratch, "work")
     os.makedirs(working_dir)
     properties = context.invocation.properties
-    fn_args = fn_args_utils.get_common_fn_args(context.inputs(), properties, working_dir)
+    fn_args = trainer_args.for_tuner_fn(context.inputs(), properties, working_dir)
     # Stock TFX gives these older names to `run_fn` alone, and helpers that both functions call read them.
     fn_args.schema_file, fn_args.transform_output = fn_args.schema_path, fn_args.transform_graph_path
     searches = []

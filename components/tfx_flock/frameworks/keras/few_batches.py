@@ -1,0 +1,60 @@
+"""Cuts each Keras `fit` and `evaluate` down to a few batches, for a rehearsal."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+
+import keras
+import tensorflow as tf
+import tf_keras
+
+from tfx_flock.compat.patching import Patch, together, wrapping
+
+
+def install(batches: int) -> Patch:
+    patches = [wrapping(tf.data.Dataset, "cache", _cache_in_memory)]
+    for library in (keras, tf_keras):
+        patches.append(wrapping(library.Model, "fit", functools.partial(_fit, library, batches)))
+        patches.append(wrapping(library.Model, "evaluate", functools.partial(_evaluate, batches)))
+    return together(*patches)
+
+
+def _fit(
+    library: ModuleType,
+    batches: int,
+    original: Callable[..., object],
+    model: keras.Model,
+    *args: object,
+    **kwargs: object,
+) -> object:
+    """A callback stops it, so that the user's own epochs and steps still reach Keras's checks."""
+
+    def stop(batch: int, logs: object = None) -> None:
+        model.stop_training |= batch + 1 >= batches
+
+    def stop_now(epoch: int, logs: object = None) -> None:
+        model.stop_training = True
+
+    call = inspect.signature(original).bind(model, *args, **kwargs)
+    given = call.arguments.get("callbacks")
+    callbacks = [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each is not None]
+    stopper = library.callbacks.LambdaCallback(on_train_batch_end=stop, on_epoch_end=stop_now)
+    steps = min(call.arguments.get("validation_steps") or batches, batches)
+    call.arguments.update(callbacks=[*callbacks, stopper], validation_freq=1, validation_steps=steps)
+    return original(*call.args, **call.kwargs)
+
+
+def _evaluate(batches: int, original: Callable[..., object], *args: object, **kwargs: object) -> object:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.arguments["steps"] = min(call.arguments.get("steps") or batches, batches)
+    return original(*call.args, **call.kwargs)
+
+
+def _cache_in_memory(
+    original: Callable[..., tf.data.Dataset], dataset: tf.data.Dataset, *_args: object, **_kwargs: object
+) -> tf.data.Dataset:
+    """The real step would otherwise read a file that holds only these few batches."""
+    return original(dataset)
