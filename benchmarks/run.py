@@ -14,7 +14,7 @@ os.environ.update(
     PYTHONPATH=str(Path(__file__).parent.parent),
 )
 
-from benchmarks import buckets, lost_jobs, measures, preemption, resuming, scaling, step_time, torch_step
+from benchmarks import buckets, first_minute, lost_jobs, measures, preemption, resuming, scaling, step_time, torch_step
 from tests.support import warm
 
 PAGE = Path(__file__).parent.parent / "docs/performance.md"
@@ -36,6 +36,20 @@ ROWS = {
             "CPU for a no-op trial, in all processes, 4 workers",
             f"{m['ours']:.1f} ms ({m['ours'] / m['optuna']:.2f}x Optuna)",
             f"Optuna {m['optuna']:.1f} ms; Ray Tune {m['ray_tune']:.0f} ms",
+        )
+    ],
+    "rehearsal": lambda m: [
+        (
+            "A rehearsal of the penguin module, beyond its imports",
+            f"{m['ours']:.1f} s ({m['ours'] / m['whole']:.2f}x); the imports take {m['imports']:.0f} s",
+            f"Its search and training {m['whole']:.0f} s",
+        )
+    ],
+    "listener": lambda m: [
+        (
+            "A search of 80 trials of 1 s on 4 workers, with the MLflow listener",
+            f"{m['mlflow'] / m['none']:.2f}x; {m['hung'] / m['none']:.2f}x if the server never answers",
+            f"With no listener {m['none']:.1f} s",
         )
     ],
     "growth": lambda m: [
@@ -219,7 +233,17 @@ def main():
     for name in arguments.names or (each for each in ROWS if each != "torch_step"):
         measure = next(
             getattr(module, name)
-            for module in (measures, preemption, lost_jobs, buckets, resuming, scaling, step_time, torch_step)
+            for module in (
+                measures,
+                first_minute,
+                preemption,
+                lost_jobs,
+                buckets,
+                resuming,
+                scaling,
+                step_time,
+                torch_step,
+            )
             if hasattr(module, name)
         )
         samples = [measure() for _ in range(arguments.repeats)]

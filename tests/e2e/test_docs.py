@@ -79,7 +79,7 @@ def test_the_reference_names_everything_public(capsys):
     with pytest.raises(SystemExit):
         cli.main(["--help"])
     commands = re.findall(r"^    ([a-z-]+)\s", capsys.readouterr().out, re.MULTILINE)
-    assert len(commands) == 10
+    assert len(commands) == 12
     assert public + [command for command in commands if f"`tfx-flock {command}" not in text] == []
 
 

@@ -1,42 +1,29 @@
 """Steps that report to a real MLflow server on loopback. `make test-mlflow` installs it."""
 
-import contextlib
-import os
 import shutil
 import socket
 
-import psutil
 import pytest
-
-os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", no_proxy="*")
-
-import mlflow
 from tfx.types import standard_artifacts
 
-from tests.support.buckets import TOOLS, running
+from tests.support import mlflow_server
 from tests.support.steps import artifact
 from tests.support.waiting import until
 from tests.unit.test_cluster import tfx_flock as command
 from tfx_flock import JobError, Local, MLflow, Replicas, Search, load_curves
-from tfx_flock.processes.resources import Ports
 from tfx_flock.tracking import delivery, listener
 
 
 @pytest.fixture(scope="module")
 def uri(tmp_path_factory):
-    with contextlib.closing(Ports()) as ports:
-        port, store = ports.take(), f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/runs.db"
-        options = ["--host=127.0.0.1", f"--port={port}", "--workers=1", f"--backend-store-uri={store}"]
-        with pytest.MonkeyPatch.context() as patcher:
-            patcher.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
-            with running([TOOLS / "mlflow/bin/mlflow", "server", *options], port) as server:
-                yield f"http://127.0.0.1:{port}"
-                for child in psutil.Process(server.pid).children(recursive=True):
-                    child.kill()
+    with mlflow_server.serving(tmp_path_factory.mktemp("mlflow")) as address:
+        yield address
 
 
 class Experiment:
     def __init__(self, uri, name):
+        import mlflow  # Once its telemetry is off.
+
         self.client, self.name = mlflow.MlflowClient(uri), name
         self.properties = {"flock_listeners": listener.encode([MLflow(uri, name)])}
 

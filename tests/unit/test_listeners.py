@@ -35,8 +35,9 @@ class Diary(Listener):
     def on_start(self, run):
         self._note("start", run.name)
 
-    def on_metrics(self, run, step, metrics, time):
-        self._note("metrics", run.name, step, metrics)
+    def on_metrics(self, run, points):
+        for point in points:
+            self._note("metrics", run.name, point.step, point.metrics)
 
     def on_end(self, run):
         self._note("end", run.name, run.status)

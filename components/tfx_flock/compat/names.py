@@ -138,6 +138,13 @@ class Seeds:
     python_random = Private("tf_keras.src.utils.tf_utils", "random")
 
 
+class AutoGraph:
+    """The names for telling AutoGraph which modules to leave as they are."""
+
+    rules = Private(f"{_PYTHON}.autograph.core.config", "CONVERSION_RULES")
+    leave_alone = Private(f"{_PYTHON}.autograph.core.config", "DoNotConvert")
+
+
 class DataParallel:
     """The names for running a step of either Keras on several workers."""
 

@@ -137,7 +137,12 @@ ENDLESS_DATA = PatchSet(
 WEIGHTS = PatchSet(
     "weights", "the check of weights for NaN, and the metrics of restored weights", "tfx_flock.trainer.weights:install"
 )
-REHEARSAL = PatchSet("rehearsal", "short fits and one trial in a rehearsal", "tfx_flock.direct.shortening:install")
+REHEARSAL = PatchSet(
+    "rehearsal",
+    "short fits and one trial in a rehearsal",
+    "tfx_flock.direct.shortening:install",
+    needs=listed(names.AutoGraph),
+)
 SIGTERM = PatchSet("sigterm", "the last checkpoint on SIGTERM", "tfx_flock.recovery.notice:install")
 CONSOLE = PatchSet("console", "your warnings on the step's console", "tfx_flock.runtime.console:install")
 FLAGS = PatchSet("flags", "the runner's absl flags", "tfx_flock.runtime.inherited:carrying_flags")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from tfx_flock.errors import FlockError
-from tfx_flock.storage.notes import Note
+from tfx_flock.storage.notes import Note, Point
 from tfx_flock.tracking.feeds import Feed, Update
 from tfx_flock.tracking.listener import Listener, TrackedRun
 
@@ -21,6 +21,7 @@ CLOSING_SECONDS = 10.0
 """The most that a step waits at its end, while its listener is catching up."""
 STUCK_SECONDS = 5.0
 """A step does not wait for a call that has taken this long."""
+POINTS_PER_CALL = 200
 _LAST_CALL_SECONDS = 2.0
 _LONGEST_PAUSE = 60.0
 
@@ -108,15 +109,15 @@ class Delivery:
             if run.id not in self._open:
                 self._timed(listener.on_start, running)
                 self._open.add(run.id)
-            last_steps = sent.steps.setdefault(run.id, {})
-            for point in update.points:
-                fresh = {name: value for name, value in point.metrics.items() if point.step > last_steps.get(name, -1)}
-                if fresh and not self._has_time:
+            fresh = _untold(update.points, sent.steps.setdefault(run.id, {}))
+            for start in range(0, len(fresh), POINTS_PER_CALL):
+                if not self._has_time:
                     return False
-                if fresh:
-                    self._timed(listener.on_metrics, running, point.step, dict(fresh), point.time)
-                    last_steps.update(dict.fromkeys(fresh, point.step))
-                    self._has_news = True
+                points = fresh[start : start + POINTS_PER_CALL]
+                steps = {name: point.step for point in points for name in point.metrics}
+                self._timed(listener.on_metrics, running, points)
+                sent.steps[run.id].update(steps)
+                self._has_news = True
             if run.ended:
                 self._timed(listener.on_end, run)
         except _GivenUp:
@@ -140,6 +141,16 @@ class Delivery:
             return function(*arguments)
         finally:
             self._call_began = math.inf
+
+
+def _untold(points: list[Point], told: dict[str, int]) -> list[Point]:
+    """A step that goes back, as after a restart, is left out."""
+    last_steps, found = dict(told), []
+    for point in points:
+        if metrics := {name: value for name, value in point.metrics.items() if point.step > last_steps.get(name, -1)}:
+            found.append(replace(point, metrics=metrics))
+            last_steps.update(dict.fromkeys(metrics, point.step))
+    return found
 
 
 class _GivenUp(Exception):

@@ -14,6 +14,7 @@ from typing_extensions import Self
 from tfx_flock import jsonable
 from tfx_flock.errors import ConfigError
 from tfx_flock.jsonable import Json, JsonObject
+from tfx_flock.storage.notes import Point
 
 MAX_LISTENERS = 10
 
@@ -52,8 +53,8 @@ class Listener:
     def on_start(self, run: TrackedRun) -> None:
         """Comes first. It comes again for a run that a resumed or retried step goes on with."""
 
-    def on_metrics(self, run: TrackedRun, step: int, metrics: Mapping[str, float], time: float) -> None:
-        """One point of the run's learning curves. `time` is in seconds since 1970."""
+    def on_metrics(self, run: TrackedRun, points: Sequence[Point]) -> None:
+        """The next points of the run's learning curves, each with a `step`, a `time` and a dict of `metrics`."""
 
     def on_end(self, run: TrackedRun) -> None:
         """The run now has its `status` and `results`, and any parameters that a trial has declared on its way."""

@@ -6,12 +6,13 @@ import functools
 import os
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from tfx_flock.errors import ConfigError
+from tfx_flock.storage.notes import Point
 from tfx_flock.tracking.listener import Listener, TrackedRun
 
 if TYPE_CHECKING:
@@ -30,6 +31,7 @@ class _Logged:
     parameters: set[str]
     latest: dict[str, float]
     steps: dict[str, int]
+    is_new: bool = False
 
 
 class MLflow(Listener):
@@ -53,11 +55,15 @@ class MLflow(Listener):
         if self._uri and re.fullmatch(r"[\w.-]+:\d+/?", self._uri):
             raise ConfigError(f"MLflow(tracking_uri={self._uri!r}): it needs a scheme, as in 'http://{self._uri}'.")
         self._runs: dict[str, _Logged] = {}
+        self._asked_for: set[str] = set()
 
     def on_start(self, run: TrackedRun) -> None:
         client = self._client
-        found = client.search_runs([self._experiment_id], f"tags.`{_ID_TAG}` = '{run.id}'", max_results=1)
-        if found:
+        # A call that has failed may have made the run all the same.
+        may_exist = run.parent_id is None or not self._runs[run.parent_id].is_new or run.id in self._asked_for
+        self._asked_for.add(run.id)
+        query = f"tags.`{_ID_TAG}` = '{run.id}'"
+        if may_exist and (found := client.search_runs([self._experiment_id], query, max_results=1)):
             run_id, data = found[0].info.run_id, found[0].data
             steps = {key: max(each.step for each in client.get_metric_history(run_id, key)) for key in data.metrics}
             client.update_run(run_id, status="RUNNING")
@@ -66,16 +72,18 @@ class MLflow(Listener):
             parent = {"mlflow.parentRunId": self._runs[run.parent_id].run_id} if run.parent_id else {}
             tags = {_ID_TAG: run.id, "tfx_flock.kind": run.kind, **parent}
             made = client.create_run(self._experiment_id, _milliseconds(run.started), tags, run.name)
-            self._runs[run.id] = _Logged(made.info.run_id, set(), {}, {})
+            self._runs[run.id] = _Logged(made.info.run_id, set(), {}, {}, is_new=True)
         self._log(run, [], {"tfx_flock.status": run.status})
 
-    def on_metrics(self, run: TrackedRun, step: int, metrics: Mapping[str, float], time: float) -> None:
+    def on_metrics(self, run: TrackedRun, points: Sequence[Point]) -> None:
         from mlflow.entities import Metric
 
-        logged = self._runs[run.id]
-        fresh = {key: value for name, value in metrics.items() if step > logged.steps.get(key := _key(name), -1)}
-        if fresh:
-            self._log(run, [Metric(key, value, _milliseconds(time), step) for key, value in fresh.items()], {})
+        given = [
+            Metric(_key(name), value, _milliseconds(point.time), point.step)
+            for point in points
+            for name, value in point.metrics.items()
+        ]
+        self._log(run, [each for each in given if each.step > self._runs[run.id].steps.get(each.key, -1)], {})
 
     def on_end(self, run: TrackedRun) -> None:
         from mlflow.entities import Metric

@@ -11,11 +11,14 @@ import keras
 import tensorflow as tf
 import tf_keras
 
+from tfx_flock.compat.names import AutoGraph
 from tfx_flock.compat.patching import Patch, together, wrapping
 
 
 def install(batches: int) -> Patch:
-    patches = [wrapping(tf.data.Dataset, "cache", _cache_in_memory)]
+    # TensorFlow 2.16 would spend 20 s on converting tf_keras's own source, which later releases leave alone.
+    rules = (*AutoGraph.rules.get(), AutoGraph.leave_alone.get()("tf_keras"))
+    patches = [AutoGraph.rules.patched(rules), wrapping(tf.data.Dataset, "cache", _cache_in_memory)]
     for library in (keras, tf_keras):
         patches.append(wrapping(library.Model, "fit", functools.partial(_fit, library, batches)))
         patches.append(wrapping(library.Model, "evaluate", functools.partial(_evaluate, batches)))
