@@ -10,7 +10,7 @@ import pytest
 from tests.e2e.test_vertex import VERTEX
 from tests.support.waiting import is_alive, until
 from tests.unit.test_cluster import tfx_flock
-from tfx_flock import JobError, Search, load_search
+from tfx_flock import JobError, Local, Search, load_search
 from tfx_flock.backends import table as backends
 from tfx_flock.launch import jobs, launch
 from tfx_flock.storage.location import Location
@@ -117,6 +117,16 @@ def test_a_search_is_steered_and_keeps_to_it_when_its_coordinator_dies(step):
     assert [each["x"] for each in step.noted("started")].count(0) == 1
     assert list(load_search(step.output("tuner_results")).status) == ["stopped", *["completed"] * 10]
     assert "No search is running" in tfx_flock("extend", str(step.root), "--trials", "20").stderr
+
+
+def test_a_search_in_process_is_steered_too(step):
+    step.backend = Local(in_process=True)
+    search = step.in_background(step.tune, parallel=1, faults={"0": "wait"}, trials=2)
+    until(lambda: step.noted("started"))
+    assert as_json("extend", step.root, "--trials", 4) == {"max_trials": 4}
+    assert as_json("stop", step.root, "--trial", 0) == {"stopped_trial": "0"}
+    (step.notes / "go").touch()
+    assert [row["x"] for row in search.result()] == [1, 2, 3]
 
 
 def test_a_step_with_no_logs_yet_says_so(tmp_path):

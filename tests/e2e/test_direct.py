@@ -75,7 +75,7 @@ def test_a_module_file_gives_the_components_result(step):
 def test_a_global_that_replicas_would_not_see_is_refused_and_is_seen_in_process(tmp_path, monkeypatch, change):
     monkeypatch.setitem(globals(), *change)
     with pytest.raises(JobError, match=f"The global variable {change[0]} has another value"):
-        tfx_flock.tune(search_parabola, root=tmp_path)
+        tfx_flock.tune(search_parabola if change[0] == "TARGET" else f"{__name__}.search_parabola", root=tmp_path)
     assert not list(tmp_path.glob("Tuner/best_hyperparameters/*"))
     tuned = tfx_flock.tune(search_parabola, root=tmp_path, backend=HERE)
     assert (tuned.best_hyperparameters["x"], tuned.best_score) == (TARGET, SETTINGS["offset"])
@@ -126,6 +126,10 @@ def test_the_running_script_works_here_and_is_shipped_to_a_cluster(script, emula
     assert (number, "user-code-" in folder, len(emulator.jobs)) == (8, True, 1)
 
 
+def test_a_file_that_is_given_by_its_path_gets_the_command_line(script):
+    assert seen_by(script("if __name__ == '__main__':\n    trained = tfx_flock.train(__file__)")["trained"])[0] == 8
+
+
 @pytest.mark.parametrize(
     ("ending", "words"),
     [
@@ -155,10 +159,13 @@ def test_a_cells_function_runs_in_process_or_the_error_says_how(tmp_path, monkey
 def test_examples_may_be_any_of_the_usual_paths(tmp_path):
     write_examples(tmp_path / "artifact")
     train, evaluation = (str(tmp_path / f"artifact/Split-{split}/data.gz") for split in ("train", "eval"))
-    (tmp_path / "artifact/Split-train/.DS_Store").touch()
+    for stray in (".DS_Store", ".ipynb_checkpoints/data.gz", "_temporary/0/data.gz"):
+        (tmp_path / "artifact/Split-train" / stray).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "artifact/Split-train" / stray).touch()
     (plain := tmp_path / "plain [1]").mkdir()
     (plain / "train").symlink_to(tmp_path / "artifact/Split-train")
-    (plain / "eval").symlink_to(tmp_path / "artifact/Split-eval")
+    (plain / "eval").mkdir()
+    (plain / "eval/monday").symlink_to(tmp_path / "artifact/Split-eval")
     for examples, wanted in [
         (plain, ([train], [evaluation])),
         (train, ([train], [])),

@@ -25,7 +25,9 @@ def rehearse(step, monkeypatch):
 def test_both_functions_take_a_few_batches_at_the_default_point_and_leave_nothing(step, rehearse, capsys, keras):
     before = set(step.root.rglob("*"))
     rehearse({"keras": keras, "loads": keras == "tf_keras"}, search=Search(keep_best=1))
-    assert [(each["rate"], each["steps"]) for each in step.noted("fitted")] == [(0.01, 3)] * 2
+    assert [(each["rate"], each["steps"]) for each in step.noted("fitted")] == [(0.01, 3), (0.01, 6)], (
+        "run_fn validates only now and then"
+    )
     assert "run_fn passed in" in capsys.readouterr().err
     assert set(step.root.rglob("*")) - before == {step.notes / "fitted.jsonl"}
 
@@ -47,6 +49,12 @@ def test_the_search_after_a_rehearsal_is_the_same_search(step, capfd):
 def test_code_that_refuses_so_few_steps_gets_its_own(rehearse, capsys):
     rehearse({"needs_steps": True}, train_args={"num_steps": 5000})
     assert "run_fn passed in" in capsys.readouterr().err
+
+
+def test_an_objective_that_only_some_epochs_have_is_found(step):
+    config = {"notes": str(step.notes), "fit": {"validation_freq": 5, "epochs": 10}}
+    with pytest.raises(JobError, match="logged in only 1 of 2 epochs"):
+        tfx_flock.rehearse(MODULES / "usual_mistakes.py", custom_config=config)
 
 
 def test_code_that_goes_on_is_ended_with_its_line(step):

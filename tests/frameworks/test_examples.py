@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tfx_flock
 
@@ -25,3 +26,21 @@ def test_a_pytorch_module_is_rehearsed_and_marked_if_it_diverges(tmp_path, warm,
         config = {"notes": str(tmp_path), "rate": rate}
         trained = tfx_flock.train(module, root=tmp_path, custom_config=config, replicas=tfx_flock.Replicas(workers=2))
         assert trained.properties.get("has_nan") == has_nan
+
+
+@pytest.mark.parametrize(("rates", "has_nan"), [([0.1, 0.1, 1e30], 1), ([1e30, 1e30, 0.1], None)])
+def test_of_several_pytorch_models_the_last_is_judged(tmp_path, rates, has_nan):
+    def fit(rate):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), rate)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (model(torch.ones(1)) ** 2).backward()
+            optimizer.step()
+        return model
+
+    def run_fn(fn_args):
+        Path(fn_args.serving_model_dir).mkdir()
+        torch.save([fit(rate) for rate in rates][-1].state_dict(), f"{fn_args.serving_model_dir}/model.pt")
+
+    assert tfx_flock.train(run_fn, root=tmp_path).properties.get("has_nan") == has_nan

@@ -105,9 +105,23 @@ def test_a_call_that_raises_is_made_again_and_holds_no_other_trial_up(tmp_path, 
     three_trials(tmp_path)
     with following(tmp_path, diary):
         until(lambda: len(diary.of("trial 2")) == 3)
-    assert (diary.of("trial 0"), diary.calls[-1]) == ([("start",)], ("end", "step", "completed"))
+    assert (diary.of("trial 0"), diary.of("step")[-1]) == ([("start",)], ("end", "completed"))
     said = capsys.readouterr().err
     assert (said.count("Diary raised"), said.count("has not been told everything")) == (1, 1)
+
+
+def test_an_error_at_the_very_end_is_tried_again(tmp_path, capsys):
+    diary, errors = Diary(), [OSError()]
+
+    def trouble(call):
+        if call[:2] == ("end", "step") and errors:
+            raise errors.pop()
+
+    diary.trouble = trouble
+    with following(tmp_path, diary):
+        pass
+    assert diary.of("step") == [("start",), ("end", "completed")]
+    assert "has not been told" not in capsys.readouterr().err
 
 
 def test_a_step_ends_while_its_listener_hangs_which_then_gets_no_further_call(tmp_path, monkeypatch):

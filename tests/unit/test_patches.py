@@ -193,8 +193,8 @@ def changes(before):
 def test_each_set_is_undone(patches, monkeypatch):
     monkeypatch.setattr(flags.FlagValues, "mark_as_parsed", lambda _: None)
     arguments = {"keras": [print], "tf_keras": [print], "late_strategy": [print, print, print], "fresh_seeds": [1]}
-    arguments |= {"console": [print, "package"], "flags": [{}]}
-    of_other_libraries = (table.TORCH, table.JAX, table.TRANSFORMERS)  # See tests/frameworks.
+    arguments |= {"console": [print, "package"], "flags": [{}], "rehearsal": [3, None]}
+    of_other_libraries = (table.TORCH, table.JAX, table.TRANSFORMERS, table.WEIGHTS)  # See tests/frameworks.
     for row in (row for row in table.TABLE.values() if row not in of_other_libraries):
         with patches.applied(row, *arguments.get(row.name, ())):
             pass  # Each imports its own code.

@@ -110,3 +110,19 @@ def test_a_stored_journal_with_both_commands_opens_and_resumes(tmp_path):
     assert list(load_search(state).status) == ["stopped", "completed"]
     assert sources.search(state).ledger.limit("timeout") == 7200
     assert len(points(run(state, random_search(3), wide, search=Search(timeout=3600), run="run-2"))) == 10
+
+
+def test_hyperband_takes_a_stopped_trial_for_a_loser_and_goes_on_to_its_last_rounds(tmp_path):
+    def rounds(search):
+        return sorted((point["tuner/bracket"], point["tuner/round"]) for point in points(search))
+
+    def hyperband():
+        return scheduler(oracle(keras_tuner.oracles.HyperbandOracle, wide, max_epochs=9, seed=1))
+
+    search = Driver(tmp_path, hyperband())
+    search.coordinator.stop_trial((stopped := search.ask("a/1")).id)
+    search.think()
+    search.flush()
+    search = run(tmp_path, hyperband(), wide)
+    assert rounds(search) == rounds(run(tmp_path / "calm", hyperband(), wide))
+    assert stopped.id not in [point.get("tuner/trial_id") for point in points(search)]

@@ -137,12 +137,18 @@ def _files(split: str, pattern: object) -> list[Path]:
             f"examples[{split!r}]={pattern!r:.100}: it must be a file, folder or pattern on this machine."
         )
     matches = [Path(place.uri)] if os.path.exists(place.uri) else map(Path, glob.glob(place.uri))
-    found = (file for match in matches for file in (match.rglob("*") if match.is_dir() else [match]))
-    return sorted(file for file in found if file.is_file() and _is_visible(file.name))
+    found: dict[Path, Path] = {}
+    for match in sorted(matches):
+        # Unlike Path.rglob, this follows links to folders.
+        inner = sorted(map(Path, glob.glob("**", root_dir=match, recursive=True))) if match.is_dir() else [Path()]
+        for file in (match / each for each in inner if all(map(_is_visible, each.parts))):
+            if file.is_file() and (_is_visible(file.name) or str(file) == place.uri):
+                found.setdefault(file.resolve(), file)
+    return list(found.values())
 
 
 def _is_visible(name: str) -> bool:
-    """Not such files as `.DS_Store` and `_SUCCESS`."""
+    """Not such names as `.ipynb_checkpoints` and `_SUCCESS`."""
     return not name.startswith((".", "_"))
 
 

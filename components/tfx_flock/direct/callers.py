@@ -19,6 +19,7 @@ _UNGUARDED = (
     "Each replica imports {file} to find your function, and would start a step of its own on the way.\n"
     'Put the call under `if __name__ == "__main__":`, or use backend=Local(in_process=True).'
 )
+_PURE = {"Path", "pathlib", "int", "float", "str", "len", "min", "max"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
 
 
@@ -42,7 +43,7 @@ def globals_to_compare(function: object, home: ModuleType) -> dict[str, str]:
                     f"sets under `if __name__ ...`. A replica does not run that part.\n{script_globals.ADVICE}"
                 )
     compared = {name: each for name, each in reached.items() if _is_fixed(each, parse(each.namespace.get("__file__")))}
-    return {name: each.digest for name, each in compared.items()}
+    return {name: each.digest for name, each in compared.items() if not inspect.ismodule(each.value)}
 
 
 def _is_fixed(variable: Global, module: ast.Module) -> bool:
@@ -51,15 +52,19 @@ def _is_fixed(variable: Global, module: ast.Module) -> bool:
         return True
     if any(isinstance(node, ast.Global) and variable.name in node.names for node in ast.walk(module)):
         return True
-    count = Counter(name.id for name in _assigned(module.body))[variable.name]
-    literals = [
-        each for each in module.body if isinstance(each, ast.Assign | ast.AnnAssign) and _is_literal(each.value)
-    ]
-    return count == 1 and variable.name in (name.id for name in _assigned(literals))
+    return variable.name in _constants(module)
 
 
-def _is_literal(expression: ast.expr | None) -> bool:
-    return expression is not None and not any(isinstance(each, ast.Name) for each in ast.walk(expression))
+def _constants(module: ast.Module) -> set[str]:
+    """The names that it assigns once, from literals and from each other."""
+    counts, found = Counter(name.id for name in _assigned(module.body)), set[str]()
+    for statement in module.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            used = {each.id for each in ast.walk(statement.value) if isinstance(each, ast.Name)}
+            called = [ast.unparse(each.func) for each in ast.walk(statement.value) if isinstance(each, ast.Call)]
+            if used <= found | _PURE and all(name.rpartition(".")[2] in _PURE for name in called):
+                found |= {name.id for name in _assigned([statement]) if counts[name.id] == 1}
+    return found
 
 
 def _tests_name(statement: ast.If) -> bool:

@@ -58,6 +58,10 @@ def located(
     given: Function, name: str, is_in_process: bool, ship_to: Location | None = None
 ) -> Iterator[dict[str, str]]:
     """The properties, for as long as they hold. With `ship_to`, replicas get their code from that object."""
+    if isinstance(given, str) and not os.path.isfile(given):  # If its module is imported, it may have been changed.
+        module, _, attribute = given.rpartition(".")
+        imported = getattr(sys.modules.get(module), attribute, None)
+        given = imported if callable(imported) and not obstacle(imported) else given
     if callable(given) and is_in_process:
         with _lent(given, name) as module:
             yield {name: f"{module}.{name}"}
@@ -66,7 +70,7 @@ def located(
         home = _home(given)
         assert home is not None
         module, found = _script_of(home)
-        found = replace(found, argv=sys.argv, globals={given.__name__: callers.globals_to_compare(given, home)})
+        found = replace(found, globals={given.__name__: callers.globals_to_compare(given, home)})
         function = f"{module}.{given.__name__}"
     elif not is_local(text := os.fspath(given)):
         yield {"module_file": text}
@@ -74,14 +78,12 @@ def located(
     elif (file := Path(Location.of(text).uri)).is_file():
         function, found = f"{_FILE_MODULE}.{name}", Script(str(file.parent), file.name)
     elif all(part.isidentifier() for part in text.split(".")) and not text.endswith(".py"):
-        yield {name: text}
-        return
+        function, found = text, Script()
     else:
         raise ConfigError(f"{text!r} is no file. Give {name} itself, or the path of the file that defines it.")
-    if ship_to and not is_users_file(f"{found.root}/"):  # An installed package is the image's to bring.
-        yield {name: function}
-        return
-    yield {name: function, script.PROPERTY: jsonable.encode(_shipped(found, ship_to) if ship_to else found).decode()}
+    if ship_to and found.root:  # An installed package is the image's to bring.
+        found = _shipped(found, ship_to) if found.file or is_users_file(f"{found.root}/") else replace(found, root=None)
+    yield {name: function, script.PROPERTY: jsonable.encode(replace(found, argv=sys.argv)).decode()}
 
 
 def _home(function: object) -> ModuleType | None:
@@ -103,7 +105,7 @@ def _script_of(module: ModuleType) -> tuple[str, Script]:
 
 def _shipped(found: Script, target: Location) -> Script:
     """With the Python files in its root, and those of each package there that is a regular one or is imported."""
-    root = Path(found.root)
+    root = Path(str(found.root))
     packages = [each for each in root.iterdir() if (each / "__init__.py").is_file() or _is_imported(each)]
     files = {*root.glob("*.py"), *(file for package in packages for file in package.rglob("*.py"))}
     files = {file for file in {*files, root / (found.file or "")} if file.is_file()}

@@ -33,6 +33,7 @@ VARIABLE = "TFX_FLOCK_REHEARSAL"
 BATCHES = 3
 _MISSING, _REFUSED, _FAILED = 70, 71, 72
 _SECOND_TRY_SECONDS = 30
+_CUT = f"Each fit was cut to {BATCHES} batches. Code that counts on more can skip that part where {VARIABLE} is set."
 _WARNING = re.compile(r"^\[\w+\] (WARNING: .*)", re.MULTILINE)
 
 
@@ -98,7 +99,8 @@ def _run_apart(processes: children.Children, request: Request, outcome: Outcome,
     if ended.code == _MISSING:
         raise MissingFunction(ended.error)
     if ended.code != 0:
-        raise JobError(f"The rehearsal of {part.name} failed:\n{ended.error}")
+        hint = f"\n{_CUT}" if "Traceback" in ended.error else ""
+        raise JobError(f"The rehearsal of {part.name} failed:\n{ended.error.rstrip()}{hint}")
 
 
 def _try(processes: children.Children, request: Request, part: Part, cuts_loops: bool, seconds: float) -> _Try:

@@ -25,7 +25,7 @@ class FitListener:
         return False
 
     def digest_of_weights(self) -> str:
-        """For the epoch that is ending. It is asked before any callback can change them."""
+        """For the epoch that is ending. It is asked before the callbacks, which may change them, and after."""
         return ""
 
     def on_epoch(self, epoch: Epoch, is_restored: bool) -> bool:

@@ -98,6 +98,7 @@ def run(
         )
         say(f"rehearsing {' and '.join(part.name for part in parts)} on this machine")
         if backends.connect(backend).capacity().is_in_process:
+            say("it runs in this process, so a global model, or any other global, keeps what it does to it")
             outcome = pkgutil.resolve_name(f"{_MODULE}:in_process")(request, backend.env)
         else:
             env = {**imports.keras_environment(), **filesystems.plugin_environment(list(uris(inputs))), **backend.env}

@@ -26,8 +26,8 @@ MAIN = "__mp_main__"
 class Script:
     """Where the user's module is, and what the caller knows of it."""
 
-    root: str
-    """The folder that imports start from, or for a cluster a ZIP of its code."""
+    root: str | None = None
+    """The folder that imports start from, or for a cluster a ZIP of its code. None for an installed module."""
     file: str | None = None
     """Inside the root, if the module cannot be imported by its name."""
     argv: list[str] = field(default_factory=list)
@@ -39,10 +39,11 @@ class Script:
         return jsonable.decode(cls, str(properties[PROPERTY]).encode()) if properties.get(PROPERTY) else None
 
     def load(self, name: str, scratch: Path) -> ModuleType:
-        root = self.root
-        if not os.path.isdir(root):
-            archive.fetch(Location.of(self.root), Path(root := tempfile.mkdtemp(prefix="user-code-", dir=scratch)))
-        if root not in sys.path:
+        root = self.root or ""
+        if root and not os.path.isdir(root):
+            root = tempfile.mkdtemp(prefix="user-code-", dir=scratch)
+            archive.fetch(Location.of(str(self.root)), Path(root))
+        if root and root not in sys.path:
             sys.path.insert(0, root)
         if self.argv:
             sys.argv = list(self.argv)

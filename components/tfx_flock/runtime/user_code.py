@@ -81,7 +81,7 @@ def function(context: Context[PlanT], name: str) -> Function:
     if not callable(found):
         raise MissingFunction(f"{file or module.__name__} has no function {name}(fn_args). Define it there.")
     if (script := Script.of(context.invocation.properties)) and name in script.globals:
-        script_globals.check(found, script.globals[name])
+        script_globals.check(module, script.globals[name])
     package, source = module.__name__.partition(".")[0], Location.of(file)
     contents = set(_neighbours(package, source).values())
     with contextlib.suppress(FileNotFoundError, IsADirectoryError):

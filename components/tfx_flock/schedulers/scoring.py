@@ -27,6 +27,8 @@ def settle(oracle: keras_tuner.Oracle, objective: Objective, result: Finished, p
         warnings.simplefilter("ignore", RuntimeWarning)  # NumPy's, about a NaN score
         oracle.end_trial(trial)
     if result.outcome is Outcome.STOPPED:
+        if isinstance(oracle, keras_tuner.oracles.HyperbandOracle):  # It promotes only from a round that has completed.
+            trial.status, trial.score = "COMPLETED", math.inf if objective.direction == "min" else -math.inf
         return Settled(trial=result.trial, status=TrialStatus.STOPPED)
     if not is_scored:
         return Settled(trial=result.trial, status=TrialStatus.FAILED, message=problem)

@@ -119,6 +119,8 @@ class TrialViews:
 
     space: Space
     trials: list[TrialView]
+    raised_limits: list[int] = field(default_factory=list)
+    """Each `max_trials` that has been asked for by hand."""
 
 
 class Request(Generic[Reply]):

@@ -289,7 +289,8 @@ class Service:
         trials = list(ledger.trials.values()) if request.all else []
         trials += ledger.ranked()[: request.best] if request.best else []
         trials += filter(None, [ledger.find(request.trial or "")])
-        return messages.TrialViews(ledger.space, [_view(trial) for trial in trials])
+        raised = [fact.value for fact in self._signals if isinstance(fact, Extend) and fact.limit == "max_trials"]
+        return messages.TrialViews(ledger.space, [_view(trial) for trial in trials], raised)
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

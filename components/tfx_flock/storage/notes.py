@@ -163,8 +163,8 @@ class Epoch:
     is_last: bool
     is_step: bool = False
     """Whether it is a loop's own report, in which `done` and `total` count steps and are 0 where unknown."""
-    weights: str = ""
-    """A digest of the weights that these logs are of. Only a Trainer's epochs have one."""
+    weights: list[str] = field(default_factory=list)
+    """In a Trainer, digests of the weights before and after the callbacks at its end."""
 
     def __str__(self) -> str:
         if not (self.total or self.is_step):
@@ -178,9 +178,10 @@ class Trained:
     """What the chief has found of the weights that `run_fn` left."""
 
     restored: Epoch | None
-    """The earlier epoch that they are from, with whatever `run_fn` has reported among its logs."""
+    """The earlier epoch that they are from, with what `run_fn` has reported of these weights among its logs."""
     not_numbers: list[str]
     """The names of some that are NaN or infinite."""
+    is_of_no_epoch: bool = False
 
 
 @dataclass(frozen=True)

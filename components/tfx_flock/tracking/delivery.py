@@ -24,6 +24,7 @@ STUCK_SECONDS = 5.0
 POINTS_PER_CALL = 200
 _LAST_CALL_SECONDS = 2.0
 _LONGEST_PAUSE = 60.0
+_LAST_TRIES, _PAUSE_AT_END = 3, 0.3
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Delivery:
         self._interval = 1.0 if note.place.is_nearby else 30.0
         self._sent: Sent | None = None
         self._open: set[str] = set()
+        self._ended: set[str] = set()
         self._failed_at: dict[str, float] = {}
         self._has_news = self._is_complete = False
         self._call_began = self._deadline = math.inf
@@ -70,20 +72,21 @@ class Delivery:
         return time.monotonic() < self._deadline - _LAST_CALL_SECONDS
 
     def _run(self) -> None:
-        pause = self._interval
-        while True:
-            step, is_up_to_date = self._step, False
-            try:
-                is_up_to_date = self._send_round(step)
-            except (OSError, FlockError):
-                pass  # The step reports the store's failures itself.
-            except _GivenUp:
-                return
-            if step.ended:
-                self._is_complete = is_up_to_date
-                return
-            pause = self._interval if is_up_to_date else min(2 * pause, _LONGEST_PAUSE)
-            self._closing.wait(pause)
+        pause, last_tries = self._interval, _LAST_TRIES
+        with contextlib.suppress(_GivenUp):
+            while last_tries:
+                step, is_up_to_date = self._step, False
+                with contextlib.suppress(OSError, FlockError):  # The step reports the store's failures itself.
+                    is_up_to_date = self._send_round(step)
+                if not step.ended:
+                    pause = self._interval if is_up_to_date else min(2 * pause, _LONGEST_PAUSE)
+                    self._closing.wait(pause)
+                elif is_up_to_date or not self._has_time:
+                    self._is_complete = is_up_to_date
+                    return
+                else:
+                    last_tries -= 1
+                    time.sleep(_PAUSE_AT_END)
 
     def _send_round(self, step: TrackedRun) -> bool:
         """Returns whether the listener now knows all. A trial that fails goes last, so that it holds no other up."""
@@ -118,8 +121,9 @@ class Delivery:
                 self._timed(listener.on_metrics, running, points)
                 sent.steps[run.id].update(steps)
                 self._has_news = True
-            if run.ended:
+            if run.ended and run.id not in self._ended:
                 self._timed(listener.on_end, run)
+                self._ended.add(run.id)
         except _GivenUp:
             raise
         except (Exception, SystemExit) as error:

@@ -86,12 +86,12 @@ class _Listener(FitListener):
     def digest_of_weights(self) -> str:
         if not self.weights:
             return ""
-        self.weights.on_model(self.model)  # It may not have had variables before its first step.
+        self.weights.on_model(self.model)
         return self.weights.digest()
 
     def on_epoch(self, epoch: Epoch, is_restored: bool) -> bool:
         if self.weights:
-            self.weights.on_epoch(epoch)
+            self.weights.on_epoch(self.model, epoch)
         if not (is_restored or epoch.is_last) and self.every_epochs and epoch.done % self.every_epochs == 0:
             self.snapshots.take(self.model, epoch.done)
         self.show(epoch)
@@ -101,7 +101,7 @@ class _Listener(FitListener):
         """The evaluator's last is taken once EarlyStopping has restored the best weights."""
         self.snapshots.take(self.model, epoch.done)
         if self.weights:
-            self.weights.on_model(self.model)
+            self.weights.after_fit()
 
     def on_unwatched(self) -> None:
         if self.weights:
@@ -133,7 +133,7 @@ class Checkpoints:
 
     def fit(self, fit: fits.Fit, can_be_saved: bool) -> fits.History:
         every = self._replicas.checkpoint_every
-        self.weights.forget()
+        self.weights.before_fit(fit.model)
         # Variables that cannot be saved lie on several workers, and one alone cannot read them.
         listener = _Listener(fit.model, every, self.snapshots, self._on_epoch, self.weights if can_be_saved else None)
         watched = WatchedFit(

@@ -18,7 +18,8 @@ class CurveWriter:
     def __init__(self) -> None:
         self._points: list[Point] = []
         self._number: int | None = None
-        self._earlier_steps = self._last_step = 0
+        self._steps: dict[str, int] = {}
+        self._last_step = 0
         self._began = self._written_at = time.monotonic()
 
     @property
@@ -29,12 +30,15 @@ class CurveWriter:
     def on_epoch(self, epoch: Epoch) -> None:
         """The steps run on through further fits."""
         if epoch.logs:
-            self._earlier_steps += self._last_step if epoch.done <= self._last_step else 0
-            self._last_step = epoch.done
-            self.on_report(epoch.logs, self._earlier_steps + epoch.done)
+            self._last_step = max(epoch.done, self._last_step + 1)
+            self.on_report(epoch.logs, self._last_step)
 
-    def on_report(self, metrics: dict[str, float], step: int) -> None:
+    def on_report(self, metrics: dict[str, float], step: int) -> bool:
+        """Returns whether none of these metrics has had a later step."""
+        is_in_order = all(step >= self._steps.get(name, 0) for name in metrics)
+        self._steps |= dict.fromkeys(metrics, step)
         self._points.append(Point(step, time.time(), metrics))
+        return is_in_order
 
     def write(self, run: Run) -> None:
         if not self._points:

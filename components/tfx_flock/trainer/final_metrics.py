@@ -58,6 +58,12 @@ class FinalMetrics:
             step.say(f"the model has the weights of {restored}")
             step.record({"restored_epoch": restored.done}, only="model")
             stored |= {"epoch": restored.done, "last_epoch": _strict(self.last.logs)}
+        elif self.weights.is_of_no_epoch and not self.nan_problem:
+            step.record({"metrics_are_of_other_weights": 1}, only="model")
+            step.say(
+                "WARNING: the model's weights have changed since its last epoch, as with use_ema, so that epoch's "
+                "metrics may not be the model's. Evaluate it after fit, and pass the result to report_metrics."
+            )
         if self.values and _is_users(model_run / FILE):
             step.say(f"WARNING: run_fn wrote a {FILE} of its own, so the final metrics are properties only.")
         elif self.values:

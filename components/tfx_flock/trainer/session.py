@@ -76,7 +76,8 @@ class TrainerSession(StepSession):
 
     def report_metrics(self, metrics: Mapping[str, float], step: int | None, total: int | None = None) -> None:
         activity.beat()
-        self._progress.on_report(dict(metrics), step, total)
+        weights = None if fits.is_in_fit() else self._checkpoints.weights.digest()
+        self._progress.on_report(dict(metrics), step, total, weights)
 
     def _begin_loop(self) -> None:
         if self.folder:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from tfx_flock.compat.patching import Patch, on_import
@@ -14,57 +17,93 @@ from tfx_flock.storage.notes import Epoch
 if TYPE_CHECKING:
     import torch
 
+_PHASES_KEPT = 8
+
+
+@dataclass
+class _Phase:
+    """The epochs, of any number of fits, in which a model has trained one set of its variables."""
+
+    weights: in_keras.Weights
+    epochs: list[Epoch] = field(default_factory=list)
+    after_last_fit: str = ""
+    """The digest of those variables when the model's latest fit had ended."""
+
 
 class LastWeights:
     """Those of the last Keras model that was fitted or checkpointed, or of the last PyTorch optimizer that stepped."""
 
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
-        self._weights: in_keras.Weights | in_torch.Weights | None = None
-        self._owner = 0
-        """The id of their model or optimizer."""
-        self._epochs: list[Epoch] = []
+        self.forget()
 
     def forget(self) -> None:
-        self._weights, self._owner, self._epochs = None, 0, []
+        self._owner: Callable[[], object] = lambda: None
+        self._phases: list[_Phase] = []
+        self._of_torch: in_torch.Weights | None = None
+
+    def before_fit(self, model: fits.Model) -> None:
+        if model is not self._owner():
+            self.forget()
 
     def on_model(self, model: fits.Model) -> None:
-        self._weights, self._owner = None, id(model)
+        """It may not have had variables before its first step, and a callback may freeze some."""
+        self.before_fit(model)
         if not self._patches.problem(WEIGHTS):
             with self._patches.guarding(WEIGHTS):
-                self._weights = in_keras.Weights(model)
+                self._owner, weights = weakref.ref(model), in_keras.Weights(model)
+                if not (self._phases and self._phases[-1].weights.trains_the_same_as(weights)):
+                    self._phases = [*self._phases, _Phase(weights)][-_PHASES_KEPT:]
+
+    def on_epoch(self, model: fits.Model, epoch: Epoch) -> None:
+        self.on_model(model)
+        for phase in self._phases[-1:]:
+            phase.epochs.append(epoch)
+
+    def after_fit(self) -> None:
+        for phase in self._phases[:-1]:
+            phase.after_last_fit = self._digest(phase)
 
     def on_loop(self, model: fits.Model) -> None:
         """A custom loop saves a checkpoint of it, perhaps after each step."""
-        if id(model) != self._owner:
-            self.forget()
+        if model is not self._owner():
             self.on_model(model)
 
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        if id(optimizer) != self._owner and not fits.is_in_fit():
+        if optimizer is not self._owner() and not fits.is_in_fit():
             self.forget()
             with self._patches.guarding(WEIGHTS):
-                self._weights, self._owner = in_torch.Weights(optimizer), id(optimizer)
-
-    def on_epoch(self, epoch: Epoch) -> None:
-        self._epochs.append(epoch)
+                self._owner, self._of_torch = weakref.ref(optimizer), in_torch.Weights(optimizer)
 
     def digest(self) -> str:
-        if isinstance(self._weights, in_keras.Weights):
-            with self._patches.guarding(WEIGHTS):
-                return self._weights.digest()
-        return ""
+        """Empty if there is no Keras model."""
+        return self._digest(self._phases[-1]) if self._phases else ""
 
-    def earlier_epoch(self) -> Epoch | None:
-        """The epoch of the last fit that had these very weights, unless that is its last."""
-        digest = self.digest()
-        same = [epoch for epoch in self._epochs if digest and epoch.weights == digest]
-        return same[-1] if same and same[-1] is not self._epochs[-1] else None
+    def origin(self) -> tuple[Epoch | None, bool]:
+        """The earlier epoch that had these very weights, if any, and whether no epoch at all has had them."""
+        epochs = [epoch for phase in self._phases for epoch in phase.epochs]
+        if not (epochs and epochs[-1].weights and self.digest()):
+            return None, False
+        for phase in reversed(self._phases):
+            # An earlier phase's variables say nothing while the later ones have only left them frozen.
+            if (digest := self._digest(phase)) == phase.after_last_fit:
+                continue
+            as_validated = [epoch for epoch in phase.epochs if epoch.weights[:1] == [digest]][-1:]
+            as_callbacks_left = [epoch for epoch in phase.epochs if epoch.weights[1:] == [digest]]
+            for epoch in [*as_validated, *as_callbacks_left][:1]:
+                return None if epoch is epochs[-1] else epoch, False
+        return None, True
 
     def not_numbers(self) -> list[str]:
         with self._patches.guarding(WEIGHTS):
-            return self._weights.not_numbers() if self._weights else []
+            weights = self._phases[-1].weights if self._phases else self._of_torch
+            return weights.not_numbers() if weights else []
         return []
+
+    def _digest(self, phase: _Phase) -> str:
+        with self._patches.guarding(WEIGHTS):
+            return phase.weights.digest()
+        return ""
 
 
 def install(_patches: Patches, weights: LastWeights) -> Patch:

@@ -94,8 +94,12 @@ class OracleProxy:
         return limit - len(self.trials) if limit else None
 
     def create_trial(self, tuner_id: str) -> KerasTrial:
-        if self._local.max_trials not in (self._limit, self._loop.worker.max_trials):  # Set on the user's own oracle.
-            self._lower_max_trials(self._local.max_trials)
+        if (value := self._local.max_trials) not in (self._limit, self._loop.worker.max_trials):
+            # In process the coordinator has this very oracle, and raises its limit for `tfx-flock extend`.
+            if value in self._loop.worker.client.connection.call(GetTrials()).raised_limits:
+                vars(self)["_limit"] = value
+            else:  # The user's code has set it.
+                self._lower_max_trials(value)
         return self._loop.start_trial() or KerasTrial(self.get_space(), trial_id="", status="STOPPED")
 
     def update_trial(self, trial_id: str, metrics: Mapping[str, float], step: int = 0) -> KerasTrial:

@@ -38,15 +38,18 @@ def _fit(
     def stop(batch: int, logs: object = None) -> None:
         model.stop_training |= batch + 1 >= batches
 
-    def stop_now(epoch: int, logs: object = None) -> None:
-        model.stop_training = True
+    def end_epoch(epoch: int, logs: object = None) -> None:
+        ended.append(epoch)
+        model.stop_training = len(ended) >= epochs
 
     call = inspect.signature(original).bind(model, *args, **kwargs)
+    # If only some epochs validate, one of each kind runs.
+    epochs, ended = 1 if call.arguments.get("validation_freq", 1) == 1 else 2, list[int]()
     given = call.arguments.get("callbacks")
     callbacks = [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each is not None]
-    stopper = library.callbacks.LambdaCallback(on_train_batch_end=stop, on_epoch_end=stop_now)
+    stopper = library.callbacks.LambdaCallback(on_train_batch_end=stop, on_epoch_end=end_epoch)
     steps = min(call.arguments.get("validation_steps") or batches, batches)
-    call.arguments.update(callbacks=[*callbacks, stopper], validation_freq=1, validation_steps=steps)
+    call.arguments.update(callbacks=[*callbacks, stopper], validation_freq=epochs, validation_steps=steps)
     return original(*call.args, **call.kwargs)
 
 

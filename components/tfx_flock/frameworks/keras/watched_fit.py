@@ -117,8 +117,9 @@ class WatchedFit:
         if self.recovery.is_replaying:
             self.recovery.replay_epoch_end(epoch)
             return
-        weights = self._listener.digest_of_weights()
+        before = self._listener.digest_of_weights()
         original(epoch, logs)
+        weights = [before, self._listener.digest_of_weights()] if before else []
         if not self._is_watched:
             return
         with self._guard():

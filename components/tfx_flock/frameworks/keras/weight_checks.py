@@ -21,6 +21,9 @@ class Weights:
         self._trainable = _floats(model.trainable_weights)
         self._others = _floats(model.non_trainable_weights)
 
+    def trains_the_same_as(self, other: Weights) -> bool:
+        return [id(each.given) for each in self._trainable] == [id(each.given) for each in other._trainable]
+
     def digest(self) -> str:
         """Of the smallest trainable variables, so that it costs little after each epoch. Empty if none is small."""
         digest, numbers = hashlib.blake2b(digest_size=8), 0
