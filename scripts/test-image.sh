@@ -19,7 +19,7 @@ fi
 chmod -R a+rX "$suite"
 # Most of the rest tests our own processes, which are the same on both lines. Name other tests as arguments.
 suites=(tests/unit tests/faults/test_recovery.py tests/e2e/test_{kubeflow,trainer,tuner}.py tests/examples/test_penguin.py
-  tests/parity/test_{drawn_styles,drawn_training,interruptions,keras3}.py)
+  tests/kfp_local tests/e2e/test_{direct,mistakes,rehearsal}.py tests/parity/test_{drawn_styles,drawn_training,interruptions,keras3}.py)
 tests=(sh -c 'test "$(id -u)" != 0 && cd /suite && exec pytest -p no:cacheprovider -n 2 --dist worksteal -q -m "not browser" "$@"' sh "${@:-${suites[@]}}")
 
 if docker info >/dev/null 2>&1; then

@@ -87,17 +87,22 @@ def test_an_epoch_uses_each_row_once(step, keras):
     assert uses == dict.fromkeys(uses, pytest.approx([1] * 96, abs=1e-4))
 
 
-@pytest.mark.parametrize("keras", KERASES)
-def test_awkward_steps_give_one_process_s_result_or_are_refused(step, keras):
+@pytest.mark.parametrize(
+    ("keras", "half"),
+    [("keras", 0), ("tf_keras", 1), ("keras", 1), ("tf_keras", 0)],
+    ids=["keras", "tf_keras", "keras-swapped", "tf_keras-swapped"],
+)
+def test_awkward_steps_give_one_process_s_result_or_are_refused(step, keras, half):
+    awkward, inexact = AWKWARD[half::2], dict(list(INEXACT.items())[half::2])
     stock = step.stock()
-    stock.train("awkward_training", keras=keras, cases=AWKWARD)
-    step.train("awkward_training", Replicas(workers=2), keras=keras, cases=[*INEXACT, *AWKWARD], catch=True)
+    stock.train("awkward_training", keras=keras, cases=awkward)
+    step.train("awkward_training", Replicas(workers=2), keras=keras, cases=[*inexact, *awkward], catch=True)
 
     found = step.result()
     assert {name: differences(found[name], wanted, 1e-3) for name, wanted in stock.result().items()} == {
-        name: [] for name in AWKWARD
+        name: [] for name in awkward
     }
-    assert {name: found[name] for name, reason in INEXACT.items() if not re.search(reason, str(found[name]))} == {}
+    assert {name: found[name] for name, reason in inexact.items() if not re.search(reason, str(found[name]))} == {}
 
 
 def test_a_refusal_can_be_waived(step):

@@ -22,6 +22,7 @@ def _built(inputs: Inputs, build: Callable[[Inputs], fn_args_utils.FnArgs]) -> f
         return build(inputs)
     nothing = standard_artifacts.Examples()
     nothing.split_names = '["train", "eval"]'
+    nothing.set_string_custom_property("payload_format", "FORMAT_TF_EXAMPLE")  # Or TFX warns that it has none.
     fn_args = build({**inputs, "examples": [nothing]})
     fn_args.train_files, fn_args.eval_files, fn_args.data_accessor = [], [], None
     return fn_args
