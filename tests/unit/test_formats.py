@@ -16,7 +16,9 @@ from tfx_flock import DataError, JournalError, load_best_model, load_curves, loa
 from tfx_flock.report import sources, status
 from tfx_flock.search import events
 from tfx_flock.storage.location import Location
-from tfx_flock.storage.run import State
+from tfx_flock.storage.notes import Note
+from tfx_flock.storage.run import Run, State
+from tfx_flock.tracking.delivery import Sent
 
 V1 = Path(__file__).parent.parent / "data/state-v1"
 RESULTS_V1 = V1.with_name("results-v1")
@@ -99,3 +101,10 @@ def test_a_record_that_cannot_be_read_whole_is_refused(tmp_path, change, problem
     (tmp_path / "search.jsonl.gz").write_bytes(change((RESULTS_V1 / "search.jsonl.gz").read_bytes()))
     with pytest.raises(DataError, match=problem):
         load_search(tmp_path)
+
+
+def test_version_1_of_a_listeners_and_a_trainers_notes_is_read_whole():
+    run = Run(Location.of(V1.with_name("tracked-v1")))
+    assert Note(run.place / "told.json", Sent).read() == Sent(["ab-0"], {"ab": {"best_score": 1}, "ab-1": {"loss": 2}})
+    (point,) = run.curve_part(0).read().points
+    assert (point.step, math.isnan(point.metrics["loss"]), run.final_weights.read().restored.done) == (1, True, 3)

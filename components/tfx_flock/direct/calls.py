@@ -158,7 +158,7 @@ def rehearse(
     check_data: bool = True,
     timeout: float = rehearsal.SECONDS,
 ) -> None:
-    """Runs each function on this machine for a few batches, and keeps nothing. It raises what a real step would.
+    """Runs each function on this machine for a few batches, and keeps nothing. It raises the first error that it meets.
 
     Args:
         tuner_fn: the function. Or the path of a module file, whose `tuner_fn` and `run_fn` both run if it has them.

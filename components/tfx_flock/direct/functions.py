@@ -46,7 +46,9 @@ def obstacle(given: Function) -> str | None:
     if not callable(given):
         return None
     home, name = _home(given), getattr(given, "__name__", None)
-    if name and home and not os.path.isfile(vars(home).get("__file__") or ""):
+    code = getattr(inspect.unwrap(given), "__code__", None)
+    files = [getattr(home, "__file__", None) or "", *([code.co_filename] if code else [])]
+    if name and home and not all(map(os.path.isfile, files)):
         return f"{name} is defined in a notebook's cell or at a prompt"
     if not (name and home and vars(home).get(name) is given):
         return f"{name or type(given).__name__} is not a function at the top level of a file"
