@@ -46,9 +46,9 @@ def test_the_search_after_a_rehearsal_is_the_same_search(step, capfd):
     assert rows == step.tune(parallel=1, oracle="random", seed=1)
 
 
-def test_code_that_refuses_so_few_steps_gets_its_own(rehearse, capsys):
+def test_code_that_refuses_so_few_steps_gets_its_own(step, rehearse):
     rehearse({"needs_steps": True}, train_args={"num_steps": 5000})
-    assert "run_fn passed in" in capsys.readouterr().err
+    assert [each["steps"] for each in step.noted("given")] == [3, 5000]
 
 
 def test_an_objective_that_only_some_epochs_have_is_found(step):

@@ -41,8 +41,9 @@ def tuner_fn(fn_args):
 def run_fn(fn_args):
     config = fn_args.custom_config
     tf.config.threading.set_inter_op_parallelism_threads(2)  # As only a process that has run no op may.
-    if config.get("needs_steps") and fn_args.train_steps < 1000:
-        raise ValueError("The warm-up is longer than the training.")
+    if config.get("needs_steps"):
+        note(config, "given", steps=fn_args.train_steps)
+        assert fn_args.train_steps > 1000, "The warm-up is longer than the training."
     line = Line(config)
     hp = keras_tuner.HyperParameters.from_config(fn_args.hyperparameters)
     with tf.distribute.MultiWorkerMirroredStrategy().scope():

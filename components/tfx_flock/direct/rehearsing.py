@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import faulthandler
 import functools
-import json
 import os
 import re
 import signal
@@ -163,7 +162,9 @@ def _users_traceback(error: BaseException) -> str:
 
 
 def _execute(request: Request, part: Part, patches: table.Patches, cuts_loops: bool) -> None:
+    from tfx.proto import trainer_pb2
     from tfx.types import artifact_utils
+    from tfx.utils import proto_utils
 
     from tfx_flock.direct import artifacts
     from tfx_flock.trainer.executor import TrainerExecutor
@@ -179,9 +180,10 @@ def _execute(request: Request, part: Part, patches: table.Patches, cuts_loops: b
     backend = Local(in_process=True, env={VARIABLE: "1"})
     properties = {**request.properties, **part.location, component.BACKEND: backend.to_json()}
     for key in ("train_args", "eval_args") if cuts_loops else ():
-        args = json.loads(properties[key])
-        if args.get("num_steps", 0) > BATCHES:
-            properties[key] = json.dumps({**args, "num_steps": BATCHES})
+        args = proto_utils.json_to_proto(properties[key], trainer_pb2.TrainArgs())  # EvalArgs has the same fields.
+        if args.num_steps > BATCHES:
+            args.num_steps = BATCHES
+            properties[key] = proto_utils.proto_to_json(args)
             on_cut()
     tuned = {key: [artifacts.at(key, folder / "tuner_fn" / key)] for key in ("best_hyperparameters", "tuner_results")}
     (folder / part.name).erase()  # Of the first try.
