@@ -136,9 +136,9 @@ def _in_child(request: Request, part: Part, cuts_loops: bool, error_file: Path) 
     except (Exception, SystemExit) as error:
         is_told = isinstance(error, FlockError) and not error.__cause__
         error_file.write_text(str(error) if is_told else _users_traceback(error), errors="replace")
-        return (
-            _MISSING if isinstance(error, MissingFunction) else _REFUSED if isinstance(error, ConfigError) else _FAILED
-        )
+        if isinstance(error, MissingFunction):
+            return _MISSING
+        return _REFUSED if isinstance(error, ConfigError) else _FAILED
     return 0
 
 

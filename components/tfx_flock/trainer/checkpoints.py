@@ -91,7 +91,9 @@ class _Listener(FitListener):
 
     def on_epoch(self, epoch: Epoch, is_restored: bool) -> bool:
         if self.weights:
-            self.weights.on_epoch(self.model, epoch)
+            if is_restored:  # For any other epoch, `digest_of_weights` has just looked at the model.
+                self.weights.on_model(self.model)
+            self.weights.on_epoch(epoch)
         if not (is_restored or epoch.is_last) and self.every_epochs and epoch.done % self.every_epochs == 0:
             self.snapshots.take(self.model, epoch.done)
         self.show(epoch)

@@ -55,8 +55,8 @@ class LastWeights:
                 if not (self._phases and self._phases[-1].weights.trains_the_same_as(weights)):
                     self._phases = [*self._phases, _Phase(weights)][-_PHASES_KEPT:]
 
-    def on_epoch(self, model: fits.Model, epoch: Epoch) -> None:
-        self.on_model(model)
+    def on_epoch(self, epoch: Epoch) -> None:
+        """After `on_model`."""
         for phase in self._phases[-1:]:
             phase.epochs.append(epoch)
 
@@ -90,8 +90,9 @@ class LastWeights:
                 continue
             as_validated = [epoch for epoch in phase.epochs if epoch.weights[:1] == [digest]][-1:]
             as_callbacks_left = [epoch for epoch in phase.epochs if epoch.weights[1:] == [digest]]
-            for epoch in [*as_validated, *as_callbacks_left][:1]:
-                return None if epoch is epochs[-1] else epoch, False
+            if found := as_validated or as_callbacks_left:
+                is_last = found[0] is epochs[-1]
+                return (None if is_last else found[0]), False
         return None, True
 
     def not_numbers(self) -> list[str]:

@@ -86,7 +86,7 @@ def _check(method: str, arguments: Mapping[str, object], say: Callable[[str], No
         problem = (
             f"{method}(){place} has endless data as `{given.data}`, and no `{given.steps}`, so it would never end."
         )
-        if _may_be_stopped(arguments.get("callbacks"), given):
+        if _may_be_stopped(fits.callbacks_in(arguments), given):
             say(f"WARNING: {problem} It goes on, as a callback of yours may stop it.")
             continue
         raise EndlessData(
@@ -95,8 +95,8 @@ def _check(method: str, arguments: Mapping[str, object], say: Callable[[str], No
         )
 
 
-def _may_be_stopped(callbacks: object, given: _Input) -> bool:
-    listed = [getattr(each, "adapted", each) for each in tf.nest.flatten(getattr(callbacks, "callbacks", callbacks))]
+def _may_be_stopped(callbacks: list[keras.callbacks.Callback], given: _Input) -> bool:
+    listed = [getattr(each, "adapted", each) for each in callbacks]
     # keras-tuner's own callback passes each batch on to the tuner.
     holders = [*listed, *(getattr(each, "tuner", None) for each in listed)]
     names = [f"on_{words}_{moment}" for words in given.hooks for moment in ("begin", "end")]

@@ -13,6 +13,7 @@ import tf_keras
 
 from tfx_flock.compat.names import AutoGraph
 from tfx_flock.compat.patching import Patch, together, wrapping
+from tfx_flock.frameworks.keras import fits
 
 
 def install(batches: int) -> Patch:
@@ -44,9 +45,9 @@ def _fit(
 
     call = inspect.signature(original).bind(model, *args, **kwargs)
     # If only some epochs validate, one of each kind runs.
-    epochs, ended = 1 if call.arguments.get("validation_freq", 1) == 1 else 2, list[int]()
-    given = call.arguments.get("callbacks")
-    callbacks = [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each is not None]
+    epochs = 1 if call.arguments.get("validation_freq", 1) == 1 else 2
+    ended: list[int] = []
+    callbacks = fits.callbacks_in(call.arguments)
     stopper = library.callbacks.LambdaCallback(on_train_batch_end=stop, on_epoch_end=end_epoch)
     steps = min(call.arguments.get("validation_steps") or batches, batches)
     call.arguments.update(callbacks=[*callbacks, stopper], validation_freq=epochs, validation_steps=steps)

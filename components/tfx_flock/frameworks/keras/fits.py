@@ -38,8 +38,7 @@ class Fit:
 
     @property
     def callbacks(self) -> list[keras.callbacks.Callback]:
-        given = self.arguments.get("callbacks")
-        return [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each is not None]
+        return callbacks_in(self.arguments)
 
     @property
     def dataset(self) -> tf.data.Dataset | None:
@@ -57,6 +56,12 @@ Handler = Callable[[Fit], History]
 
 _running: dict[int, Fit] = {}
 """By thread."""
+
+
+def callbacks_in(arguments: Mapping[str, object]) -> list[keras.callbacks.Callback]:
+    """Keras takes one, a nested list, or a CallbackList."""
+    given = arguments.get("callbacks")
+    return [each for each in tf.nest.flatten(getattr(given, "callbacks", given)) if each is not None]
 
 
 def intercept(patches: table.Patches, handle: Handler) -> None:
