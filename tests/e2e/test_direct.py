@@ -169,6 +169,7 @@ def test_examples_may_be_any_of_the_usual_paths(tmp_path):
     for examples, wanted in [
         (plain, ([train], [evaluation])),
         (train, ([train], [])),
+        ({"train": f"{tmp_path}/artifact/Split-train/*"}, ([train], [])),
         ({"train": f"{tmp_path}/artifact/*/*.gz", "eval": plain / "eval"}, ([evaluation, train], [evaluation])),
     ]:
         seen = seen_by(tfx_flock.train(write_arguments, examples, root=tmp_path, backend=HERE))

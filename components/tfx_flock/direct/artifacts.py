@@ -136,13 +136,15 @@ def _files(split: str, pattern: object) -> list[Path]:
         raise ConfigError(
             f"examples[{split!r}]={pattern!r:.100}: it must be a file, folder or pattern on this machine."
         )
-    matches = [Path(place.uri)] if os.path.exists(place.uri) else map(Path, glob.glob(place.uri))
+    matches = [Path(place.uri)]
+    if not os.path.exists(place.uri):
+        matches = [match for match in map(Path, glob.glob(place.uri)) if _is_visible(match.name)]
     found: dict[Path, Path] = {}
     for match in sorted(matches):
         # Unlike Path.rglob, this follows links to folders.
         inner = sorted(map(Path, glob.glob("**", root_dir=match, recursive=True))) if match.is_dir() else [Path()]
         for file in (match / each for each in inner if all(map(_is_visible, each.parts))):
-            if file.is_file() and (_is_visible(file.name) or str(file) == place.uri):
+            if file.is_file():
                 found.setdefault(file.resolve(), file)
     return list(found.values())
 
